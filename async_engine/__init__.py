@@ -1,0 +1,35 @@
+"""An async streaming engine for language models."""
+
+from typing import TYPE_CHECKING
+
+from headrace.errors import EngineError, GenerationError, LoadError
+from headrace.results import Delta, Logprob, Progress, Result, Usage
+from headrace.sampler.params import SamplingParams
+from headrace.sampler.validation import InvalidRequest
+
+if TYPE_CHECKING:
+    from headrace.engine import AsyncEngine
+else:
+
+    def __getattr__(name: str) -> object:
+        # The engine imports torch, which takes seconds that `headrace --help` should not pay.
+        if name == "AsyncEngine":
+            from headrace.engine import AsyncEngine
+
+            return AsyncEngine
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+__all__ = [
+    "AsyncEngine",
+    "Delta",
+    "EngineError",
+    "GenerationError",
+    "InvalidRequest",
+    "LoadError",
+    "Logprob",
+    "Progress",
+    "Result",
+    "SamplingParams",
+    "Usage",
+]

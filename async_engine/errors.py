@@ -1,0 +1,13 @@
+"""Failures that are not the request's fault."""
+
+
+class LoadError(RuntimeError):
+    """The engine cannot start. The message is one line that says what to change."""
+
+
+class EngineError(RuntimeError):
+    """The engine is closed or has failed, so the request cannot go on."""
+
+
+class GenerationError(RuntimeError):
+    """This request failed part-way. The engine and all other requests go on."""

@@ -1,0 +1,1 @@
+"""The dense decoder: its config, its weights and its forward pass."""

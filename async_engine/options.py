@@ -1,0 +1,55 @@
+"""How an engine is set up."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal, TypedDict
+
+from msgspec import Meta
+
+from headrace.errors import LoadError
+from headrace.sampler.validation import InvalidRequest, checked
+
+_Positive = Annotated[int, Meta(ge=1, le=2**62)]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineOptions:
+    device: str = "auto"
+    """auto, cpu (native kernels) or reference (plain torch)."""
+    dtype: Dtype = "auto"
+    """Type of the weights and the KV cache. The native CPU kernels take bfloat16 alone."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hub model."""
+    overlap: bool = True
+    """Keep two steps in flight. The tokens are the same either way."""
+    context_length: _Positive | None = None
+    """Most tokens in a prompt and its output together. The model's own by default."""
+    kv_cache_bytes: _Positive | None = None
+    """Size of the KV pool. By default it follows the memory available."""
+    max_running: Annotated[int, Meta(ge=1, le=2**16)] | None = None
+    """Most sequences generating at once. The rest wait."""
+    step_tokens: Annotated[int, Meta(ge=1, le=2**17)] | None = None
+    """Most tokens computed in one step. Longer prompts are read in chunks."""
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    """Threads of the native CPU kernels. By default, one for each core this process may use."""
+
+    def __post_init__(self) -> None:
+        try:
+            for field in fields(self):
+                checked(field.name, getattr(self, field.name), field.type)
+        except InvalidRequest as error:
+            raise LoadError(str(error)) from None
+
+
+class EngineKeywords(TypedDict, total=False):
+    """`EngineOptions` as keyword arguments, for type checkers."""
+
+    device: str
+    dtype: Dtype
+    revision: str | None
+    overlap: bool
+    context_length: int | None
+    kv_cache_bytes: int | None
+    max_running: int | None
+    step_tokens: int | None
+    threads: int | None

@@ -1,0 +1,1 @@
+"""KV blocks: who holds them, prefix reuse and eviction."""

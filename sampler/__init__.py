@@ -1,0 +1,1 @@
+"""From logits to tokens: parameters, per-request state and the sampling kernels."""

@@ -1,0 +1,78 @@
+"""What a caller may ask of one generation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated
+
+from msgspec import Meta
+
+from headrace.sampler.validation import InvalidRequest, checked
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+
+_Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """Settings for one request. A bad value raises `InvalidRequest` at once.
+
+    `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty` and `max_tokens` come from the
+    model's generation config when left at None.
+    """
+
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    """0 is greedy."""
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    """0 and -1 turn it off."""
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] | None = None
+    """Applies to tokens of the prompt and the output; the next two to the output alone."""
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: Mapping[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    min_tokens: _Count = 0
+    """No stop token is drawn, and no stop string counts, within this many tokens."""
+    max_tokens: _Count | None = None
+    """0 only reads the prompt. With no limit from anywhere, the output may fill the context."""
+    stop: _Stop | Annotated[Sequence[_Stop], Meta(max_length=MAX_STOP_STRINGS)] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: _Alternatives | None = None
+    """Report each token's logprob, with this many top alternatives."""
+    prompt_logprobs: _Alternatives | None = None
+    logprobs_as_token_ids: bool = False
+    """Leave logprobs without text labels."""
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    """False makes no text at all, labels included."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prefixes."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not field.default:
+                value = checked(field.name, value, field.type)
+                # A tuple, so that a list the caller goes on to change cannot change the request.
+                frozen = tuple(value) if isinstance(value, list) else value
+                object.__setattr__(self, field.name, frozen)
+        if self.stop and not self.detokenize:
+            raise InvalidRequest("stop strings need text: use stop_token_ids or detokenize", "stop")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest(
+                f"min_tokens is {self.min_tokens} but max_tokens is {self.max_tokens}", "min_tokens"
+            )
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
