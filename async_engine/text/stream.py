@@ -1,0 +1,85 @@
+"""The text of one sequence, made token by token."""
+
+import codecs
+from collections.abc import Sequence
+
+from headrace.text.stop_matcher import StopMatcher
+from headrace.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    """Joined, the pieces equal `Tokenizer.decode` of the same ids, cut before the first stop.
+
+    Stop strings are matched against the text of every token, hidden special tokens included.
+
+    SentencePiece starts a text with a space that decoding drops. It is dropped here when the
+    output starts a text: when `prompt` is empty or ends in a special token. Otherwise the output
+    continues the prompt, and keeps its space. For a chat reply pass an empty `prompt`, since
+    some templates end in ordinary text, such as `[/INST]`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        stop: Sequence[str],
+        skip_special_tokens: bool,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._hidden_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._matcher = StopMatcher(stop) if stop else None
+        self._held: list[str] = []  # The characters not yet cleared; a hidden one is "".
+        self._may_stop = True
+        starts_text = not prompt or prompt[-1] in tokenizer.special_ids
+        self._drop_space = tokenizer.drops_first_space and starts_text
+        self._follows_hidden = False
+
+    @property
+    def stopped_at(self) -> str | None:
+        """The stop string that ended the text, if one has."""
+        return self._matcher.match if self._matcher else None
+
+    def push(self, token_id: int, may_stop: bool = True) -> str:
+        """Return the text that can now be shown.
+
+        Without `may_stop`, a stop string that ends in this token is ordinary text.
+        """
+        self._may_stop = may_stop
+        data = self._tokenizer.token_bytes(token_id)
+        if token_id in self._hidden_ids:
+            self._follows_hidden = True
+            # Not through the decoder: a character may be waiting there for its next byte.
+            return self._release(data.decode(), hidden=True)
+        return self._show(self._utf8.decode(data))
+
+    def flush(self) -> str:
+        """Return what was held back, with U+FFFD for a character that was never finished."""
+        text = self._show(self._utf8.decode(b"", final=True))
+        if self.stopped_at is None:
+            text += "".join(self._held)
+        self._held.clear()
+        return text
+
+    def _show(self, text: str) -> str:
+        if self._drop_space and text:
+            self._drop_space = False
+            if text.startswith(" "):
+                # Had the tokens before it been shown, this space would be too, so stops see it.
+                seen = " " if self._follows_hidden else ""
+                return self._release(seen, hidden=True) + self._release(text[1:])
+        return self._release(text)
+
+    def _release(self, text: str, hidden: bool = False) -> str:
+        if self._matcher is None:
+            return "" if hidden else text
+        if self._matcher.match is not None:
+            return ""
+        self._held += [""] * len(text) if hidden else text
+        cleared = self._matcher.feed(text, self._may_stop)
+        shown = "".join(self._held[:cleared])
+        del self._held[:cleared]
+        return shown

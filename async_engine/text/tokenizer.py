@@ -1,0 +1,99 @@
+"""Text to token ids and back."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from headrace.errors import LoadError
+from headrace.text.chat import ChatTemplate
+from headrace.text.chat_encoder import ChatEncoder
+from headrace.text.spelling import spelling_of
+from headrace.text.unicode import check_unicode
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Any number of threads may use it at once."""
+
+    def __init__(self, source: "TokenizersBackend") -> None:
+        backend = source.backend_tokenizer
+        # tokenizer.json can carry these over from training.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = False
+        self._backend = backend
+        decoder = backend.decoder
+        self._spelling = spelling_of(
+            {"type": "none"} if decoder is None else json.loads(decoder.__getstate__())
+        )
+        added = backend.get_added_tokens_decoder()
+        special: dict[int, str] = {i: token.content for i, token in added.items() if token.special}
+        self._bytes = {token_id: text.encode() for token_id, text in special.items()}
+        self._template = ChatTemplate(source, list(special.values()))
+        self._chat_encoder = ChatEncoder(backend, special.keys())
+        bos = source.bos_token_id
+        self._double_bos = [bos, bos] if backend.encode("").ids[:1] == [bos] else None
+
+        self.size: int = max(backend.get_vocab().values()) + 1
+        self.eos_token_id: int | None = source.eos_token_id
+        self.special_ids = frozenset(special)
+        self.drops_first_space = self._spelling.drops_first_space
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Blocks, so call it from a worker thread."""
+        # This import takes seconds, and belongs on that thread too.
+        from transformers import AutoTokenizer, TokenizersBackend
+
+        advice = "put the model's tokenizer.json and tokenizer_config.json there"
+        if not folder.is_dir():
+            raise LoadError(f"there is no folder {folder}: create it and {advice}")
+        try:
+            source = AutoTokenizer.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False
+            )
+        except Exception as error:  # tokenizers reports a broken file as a bare Exception.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0].strip()
+            raise LoadError(f"no usable tokenizer in {folder} ({reason}): {advice}") from error
+        if not isinstance(source, TokenizersBackend):
+            raise LoadError(f"{type(source).__name__} in {folder} is not supported: {advice}")
+        # Given a config.json alone, transformers makes up a tokenizer with only special tokens.
+        if source.vocab_size <= len(source.added_tokens_decoder):
+            raise LoadError(f"no tokenizer vocabulary in {folder}: {advice}")
+        return cls(source)
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt: special tokens are read as such, and BOS is added if it is due."""
+        check_unicode("prompt", text)
+        # Only the batch calls release the GIL.
+        token_ids: list[int] = self._backend.encode_batch_fast([text])[0].ids
+        return token_ids[1:] if token_ids[:2] == self._double_bos else token_ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt for the assistant's next reply. No message can write a special token."""
+        return self._chat_encoder.encode(self._template.render(messages))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The one place where an id becomes text. An id that has no token gives no bytes."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            token = self._backend.id_to_token(token_id) if 0 <= token_id < self.size else None
+            if token is None:
+                return b""
+            data = self._bytes[token_id] = self._spelling.to_bytes(token)
+        return data
+
+    def label(self, token_id: int) -> tuple[str, bytes]:
+        """A token as logprobs show it. Only the bytes tell parts of characters apart."""
+        data = self.token_bytes(token_id)
+        return data.decode(errors="replace"), data
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The UTF-8 decoding of the tokens' bytes, less the space SentencePiece puts first."""
+        hidden = self.special_ids if skip_special_tokens else frozenset()
+        data = b"".join(self.token_bytes(i) for i in token_ids if i not in hidden)
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.drops_first_space else text
