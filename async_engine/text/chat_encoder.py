@@ -31,10 +31,16 @@ class ChatEncoder:
         # In one piece, since SentencePiece would give each separate text a leading space.
         [plain] = self._plain.encode_batch([self._gap.join(texts)])
         added = iter(between)
-        return [
-            next(added) if token == self._gap else token_id
-            for token, token_id in zip(plain.tokens, plain.ids, strict=True)
-        ]
+        token_ids = []
+        for token, token_id in zip(plain.tokens, plain.ids, strict=True):
+            if token == self._gap:
+                token_ids.append(next(added))
+            elif token_id in self._special_ids:
+                # The vocabulary's own merges built a special token, so take it apart again.
+                token_ids += [part.id for c in token for part in self._plain.model.tokenize(c)]
+            else:
+                token_ids.append(token_id)
+        return token_ids
 
     def _split_at_added_tokens(self, chat: RenderedChat) -> tuple[list[str], list[int]]:
         """The runs of ordinary text, quoted special tokens included, and the ids between them."""
