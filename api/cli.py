@@ -1,0 +1,113 @@
+"""The `headrace` command."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from typing import cast, get_args
+
+import anyio
+
+from headrace.api.logs import configure_logs
+from headrace.api.serve import serve
+from headrace.options import Dtype, EngineKeywords
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = vars(build_parser().parse_args(argv))
+    model = arguments["model"]
+    name = arguments["served_model_name"] or model
+    options = {key: arguments[key] for key in EngineKeywords.__annotations__ if key in arguments}
+    configure_logs()
+    host, port = arguments["host"], arguments["port"]
+    sys.exit(anyio.run(serve, model, name, host, port, cast(EngineKeywords, options)))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="headrace", description="An async streaming engine for language models."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "serve a model over OpenAI's HTTP and websocket APIs"
+    command = commands.add_parser("serve", help=summary, description=summary)
+    _add_server_flags(command)
+    _add_engine_flags(command)
+    return parser
+
+
+def _add_server_flags(command: argparse.ArgumentParser) -> None:
+    flag = command.add_argument
+    flag("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder of safetensors")
+    flag("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
+    flag(
+        "--port",
+        type=port_number,
+        default=8000,
+        help="port to listen on; 0 picks a free one and logs it (default: %(default)s)",
+    )
+    flag("--served-model-name", metavar="NAME", help="the name clients use (default: MODEL)")
+
+
+def _add_engine_flags(command: argparse.ArgumentParser) -> None:
+    # A flag that is not given is not passed on, so the defaults live in EngineOptions alone.
+    flag = command.add_argument_group("engine", argument_default=argparse.SUPPRESS).add_argument
+    flag("--device", help="auto (the default), cpu (native kernels) or reference (plain torch)")
+    flag(
+        "--dtype",
+        choices=get_args(Dtype),
+        help="type of the weights and the KV cache; the native CPU kernels take bfloat16 alone",
+    )
+    flag("--revision", help="a branch, tag or commit of a Hub model")
+    flag(
+        "--no-overlap",
+        dest="overlap",
+        action="store_false",
+        help="keep one step in flight instead of two; the tokens are the same",
+    )
+    flag(
+        "--context-length",
+        type=int,
+        metavar="TOKENS",
+        help="most tokens in a prompt and its output together (default: the model's own)",
+    )
+    flag(
+        "--kv-cache-size",
+        dest="kv_cache_bytes",
+        type=byte_size,
+        metavar="SIZE",
+        help="size of the KV pool, such as 512MiB or 4GB (default: follows the memory available)",
+    )
+    flag(
+        "--max-running",
+        type=int,
+        metavar="N",
+        help="most sequences generating at once; the rest wait",
+    )
+    flag(
+        "--step-tokens",
+        type=int,
+        metavar="TOKENS",
+        help="most tokens computed in one step; longer prompts are read in chunks",
+    )
+    flag(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="threads of the native CPU kernels (default: one for each core this process may use)",
+    )
+
+
+def port_number(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def byte_size(text: str) -> int:
+    """KB, MB, GB and TB are powers of 1000. KiB and a bare K are powers of 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(ib|b)?|b)?", text.lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB or 4GB")
+    number, prefix, unit = match.groups()
+    base = 1000 if unit == "b" else 1024
+    return int(float(number) * base ** " kmgt".index(prefix or " "))

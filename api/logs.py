@@ -1,0 +1,68 @@
+"""What the server prints: log lines and start-up progress, all on stderr."""
+
+import sys
+import time
+from typing import NoReturn
+
+import structlog
+from tqdm import tqdm
+
+from headrace import Progress
+
+PROGRESS_LOG_SECONDS = 5.0
+
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
+
+
+def configure_logs() -> None:
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(),
+                sort_keys=False,
+                # The default formatter prints local variables, and so prompts.
+                exception_formatter=structlog.dev.plain_traceback,
+            ),
+        ],
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+
+
+class ProgressBars:
+    """One bar for each phase of start-up, for a terminal."""
+
+    def __init__(self) -> None:
+        self._phase: str | None = None
+        self._bar: tqdm[NoReturn] | None = None
+
+    def update(self, progress: Progress) -> None:
+        if self._bar is None or progress.phase != self._phase:
+            self.close()
+            self._phase = progress.phase
+            self._bar = tqdm(desc=progress.phase, total=progress.total, unit="B", unit_scale=True)
+        self._bar.total = progress.total
+        self._bar.update(progress.done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class ProgressLines:
+    """A log line when a phase of start-up begins and every few seconds after, for a file."""
+
+    def __init__(self) -> None:
+        self._phase: str | None = None
+        self._logged_at = 0.0
+
+    def update(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if progress.phase != self._phase or now - self._logged_at >= PROGRESS_LOG_SECONDS:
+            self._phase, self._logged_at = progress.phase, now
+            log.info(progress.phase, done_mb=progress.done // 10**6, of=progress.total // 10**6)
+
+    def close(self) -> None:
+        """Every line is already complete."""
