@@ -1,0 +1,76 @@
+"""The KV pool's bookkeeping. Each block is exactly one of free, cached or held."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+BLOCK_SIZE = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class BlockPool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        # Last freed, first reused: the OS backs a block only once it is written.
+        self._free = list(reversed(range(total)))
+        self._holders: dict[int, int] = {}
+        # Indexed blocks that nobody holds, least recently used first.
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest indexed run at the start of `hashes`."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def take(self, count: int, prefix: Sequence[int] = ()) -> tuple[int, ...] | None:
+        """Hold `prefix` and `count` empty blocks. If there is no room, hold none and give None."""
+        if count + sum(block in self._cached for block in prefix) > self.free + self.cached:
+            return None
+        for block in prefix:
+            self._cached.pop(block, None)
+        blocks = (*prefix, *(self._empty_block() for _ in range(count)))
+        for block in blocks:
+            self._holders[block] = self._holders.get(block, 0) + 1
+        return blocks
+
+    def index(self, block: int, block_hash: bytes) -> None:
+        """Offer a held block, now fully written, to later requests."""
+        if self._block_of.setdefault(block_hash, block) == block:
+            self._hash_of[block] = block_hash
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Backwards, so that a prefix is evicted from its end and what remains can still be found.
+        for block in reversed(blocks):
+            if holders := self._holders.pop(block) - 1:
+                self._holders[block] = holders
+            elif block in self._hash_of:
+                self._cached[block] = None
+            else:
+                self._free.append(block)
+
+    def _empty_block(self) -> int:
+        if self._free:
+            return self._free.pop()
+        block, _ = self._cached.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block

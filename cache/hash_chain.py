@@ -1,0 +1,26 @@
+"""Names for blocks that stand for their tokens and for every token before them."""
+
+from array import array
+from hashlib import sha256
+
+from headrace.cache.block_pool import BLOCK_SIZE
+
+
+class HashChain:
+    """The hashes of a token list that only grows, each computed once."""
+
+    def __init__(self, tokens: list[int], salt: str | None = None) -> None:
+        self._tokens = tokens
+        # ascii() tells None from every string, and encodes whatever the string holds.
+        self._root = sha256(ascii(salt).encode()).digest()
+        self._hashes: list[bytes] = []
+
+    def __getitem__(self, block: int) -> bytes:
+        while len(self._hashes) <= block:
+            start = len(self._hashes) * BLOCK_SIZE
+            if start + BLOCK_SIZE > len(self._tokens):
+                raise IndexError(f"block {block} is not full")
+            parent = self._hashes[-1] if self._hashes else self._root
+            tokens = array("i", self._tokens[start : start + BLOCK_SIZE])
+            self._hashes.append(sha256(parent + tokens.tobytes()).digest())
+        return self._hashes[block]
