@@ -12,6 +12,7 @@ FOLDERS = {
     "headrace.sampler": "sampler",
 }
 NATIVE_FOLDERS = ["async_engine/backends/cpu/native", "sampler/native"]
+OPTIMISATION = ["-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
 
 
 def native_files(suffix: str) -> list[str]:
@@ -33,7 +34,7 @@ setup(
             language="c++",
             # No contraction: the compiler must not fuse a multiply and an add in one tile shape
             # and not in another, or a token would depend on its batch.
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-pthread"],
+            extra_compile_args=[*OPTIMISATION, "-ffp-contract=off", "-std=c++17", "-pthread"],
             extra_link_args=["-pthread"],
             # Without a compiler the install still works, on the reference back end.
             optional=True,

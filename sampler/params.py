@@ -50,6 +50,8 @@ class SamplingParams:
     logprobs: _Alternatives | None = None
     """Report each token's logprob, with this many top alternatives."""
     prompt_logprobs: _Alternatives | None = None
+    processed_logprobs: bool = False
+    """Report the distribution that was drawn from, not the model's raw one."""
     logprobs_as_token_ids: bool = False
     """Leave logprobs without text labels."""
     skip_special_tokens: bool = True

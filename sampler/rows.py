@@ -1,0 +1,95 @@
+"""What every sampler takes and gives. The kernels share these layouts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.sampler.params import MAX_TOP_LOGPROBS
+from headrace.sampler.settings import Settings
+
+Int32Array = NDArray[np.int32]
+
+DRAW = -1
+NO_LOGPROBS = -1
+
+
+@dataclass(frozen=True, slots=True)
+class SlotSetup:
+    """A sequence takes a sampler slot. This replaces all that the slot held."""
+
+    slot: int
+    settings: Settings
+    prompt: Sequence[int] = ()
+    output: Sequence[int] = ()
+    """What was generated before a preemption, for the penalties."""
+
+
+class Row(NamedTuple):
+    """What to do with one row of logits."""
+
+    slot: int
+    position: int
+    """Where in its sequence the token stands."""
+    target: int = DRAW
+    """A prompt token to score. Nothing is drawn then, and the slot is left alone."""
+    alternatives: int = NO_LOGPROBS
+    ban_stop_tokens: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Masks:
+    """The tokens that a grammar allows, for some rows of a step."""
+
+    rows: Sequence[int]
+    bits: Int32Array
+    """[len(rows), ceil(vocab / 32)]: token t is allowed if bit t % 32 of word t // 32 is set."""
+
+
+# A sampler writes one record of int32 words for each row. Logprobs are float32 bit patterns.
+TOKEN, FAILED, RANK, LOGPROB, TOP_IDS = range(5)
+TOP_LOGPROBS = TOP_IDS + MAX_TOP_LOGPROBS
+RECORD_WORDS = TOP_LOGPROBS + MAX_TOP_LOGPROBS
+
+
+class Scores(NamedTuple):
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+    """Token ids and logprobs, best first, ties by id. Impossible tokens are left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Samples:
+    """A step's results on the host, by row."""
+
+    # Plain ints in a list: an array would box each one again at every use.
+    token_ids: list[int]
+    failed: frozenset[int]
+    """Rows with a NaN or plus infinity, or with no token allowed. Their token is 0."""
+    scores: dict[int, Scores]
+
+    @classmethod
+    def from_records(cls, records: Int32Array, rows: Sequence[Row]) -> "Samples":
+        floats = records.view(np.float32)
+        scores = {}
+        for index, row in enumerate(rows):
+            if row.alternatives != NO_LOGPROBS:
+                ids = records[index, TOP_IDS:][: row.alternatives].tolist()
+                values = floats[index, TOP_LOGPROBS:][: row.alternatives].tolist()
+                top = [pair for pair in zip(ids, values, strict=True) if pair[0] >= 0]
+                scores[index] = Scores(
+                    float(floats[index, LOGPROB]), int(records[index, RANK]), top
+                )
+        failed = frozenset(records[:, FAILED].nonzero()[0].tolist())
+        return cls(records[:, TOKEN].tolist(), failed, scores)
+
+
+def pack_rows(rows: Sequence[Row], masks: Masks | None) -> Int32Array:
+    """[rows, 6]: the fields of `Row`, then the row's place in `masks.bits` or -1."""
+    packed = np.array([word for row in rows for word in (*row, -1)], dtype=np.int32).reshape(-1, 6)
+    if masks is not None:
+        packed[masks.rows, -1] = range(len(masks.rows))
+    return packed
