@@ -1,0 +1,72 @@
+"""Tensors from safetensors files, checked against the shapes that the config implies."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from headrace.errors import LoadError
+from headrace.model.files import read_json
+from headrace.results import Progress
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class TensorSource(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+    def finish(self) -> None:
+        """Called once the model has read all that it needs."""
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, report: Callable[[Progress], None]) -> None:
+        paths = _weight_files(folder)
+        self._folder = folder
+        self._report = report
+        self._unread = {name: path for path in paths for name in _open(path).offset_keys()}
+        self._total = sum(path.stat().st_size for path in paths)
+        self._done = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise LoadError(f"the weights in {self._folder} lack {name}, which config.json implies")
+        # Mapped afresh for each tensor, so that the file's pages do not pile up in this process.
+        tensor: Tensor = _open(self._unread.pop(name)).get_tensor(name)
+        if tensor.dtype not in _DTYPES:
+            raise LoadError(f"{name} is {tensor.dtype}: use bfloat16, float16 or float32 weights")
+        if tensor.shape != shape:
+            raise LoadError(f"{name} has shape {tuple(tensor.shape)} but config.json says {shape}")
+        self._done += tensor.nbytes
+        self._report(Progress("load", self._done, self._total))
+        return tensor
+
+    def finish(self) -> None:
+        # Older checkpoints store the rotary frequencies, which follow from the config.
+        if unused := [name for name in self._unread if not name.endswith(".inv_freq")]:
+            raise LoadError(f"the weights hold {unused[0]}, which this architecture does not use")
+        self._report(Progress("load", self._total, self._total))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (whole := folder / "model.safetensors").exists():
+        return [whole]
+    if (index := folder / "model.safetensors.index.json").exists():
+        shards = set(read_json(index).get("weight_map", {}).values())
+        return [folder / shard for shard in sorted(shards)]
+    raise LoadError(f"{folder} has no model.safetensors: only safetensors weights are read")
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise LoadError(f"{path} is missing or cut off ({error}): download it again") from error

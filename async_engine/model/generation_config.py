@@ -1,0 +1,43 @@
+"""The sampling defaults and end tokens that a model ships with."""
+
+from pathlib import Path
+
+from headrace.errors import LoadError
+from headrace.model.files import read_json, refuse_settings
+from headrace.sampler.params import SamplingParams
+from headrace.sampler.validation import InvalidRequest, checked
+
+# Settings that change which tokens are drawn, and the values at which they leave them alone.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "num_beams": (1,),
+    "typical_p": (1,),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "no_repeat_ngram_size": (0,),
+    "bad_words_ids": ([],),
+    "suppress_tokens": ([],),
+    "begin_suppress_tokens": ([],),
+    "sequence_bias": ([],),
+    "stop_strings": ([],),
+    "min_new_tokens": (0,),
+}
+
+
+def read_generation_config(folder: Path) -> tuple[SamplingParams, frozenset[int]]:
+    path = folder / "generation_config.json"
+    raw = read_json(path) if path.exists() else {}
+    refuse_settings(path, raw, _NEUTRAL)
+    eos = raw.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+    try:
+        defaults = SamplingParams(
+            temperature=0.0 if raw.get("do_sample") is False else raw.get("temperature"),
+            top_k=raw.get("top_k"),
+            top_p=raw.get("top_p"),
+            min_p=raw.get("min_p"),
+            repetition_penalty=raw.get("repetition_penalty"),
+            max_tokens=raw.get("max_new_tokens"),
+        )
+        eos = checked("eos_token_id", eos, int | list[int] | None)
+    except InvalidRequest as error:
+        raise LoadError(f"{path}: {error}") from None
+    return defaults, frozenset([eos] if isinstance(eos, int) else eos or ())
