@@ -1,0 +1,103 @@
+"""The C++ library's functions and the structures that they take."""
+
+import ctypes
+import enum
+import functools
+import importlib.util
+from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")
+"""Fastest first."""
+
+
+class OpKind(enum.IntEnum):
+    EMBED = 0
+    ROTATIONS = 1
+    ADD_NORM = 2
+    LINEAR = 3
+    GATED_LINEAR = 4
+    ROPE_AND_STORE = 5
+    ATTENTION = 6
+    KEEP_LOGIT_ROWS = 7
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Buffer(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int32, "width stride"))
+
+
+class Op(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int32, "kind logit_rows_only"),
+        *_fields(Buffer, "input extra output"),
+        *_fields(c_void_p, "matrix vector kv"),
+        *_fields(c_int32, "heads kv_heads head_dim blocks window"),
+        ("scalar", c_float),
+    )
+
+
+class SamplerSettings(ctypes.Structure):
+    _fields_ = (
+        ("noise_key", c_uint64),
+        *_fields(c_float, "inverse_temperature top_p log_min_p"),
+        *_fields(c_float, "repetition_penalty presence_penalty frequency_penalty"),
+        *_fields(c_int32, "top_k has_penalties processed_logprobs"),
+    )
+
+
+class Report(ctypes.Structure):
+    _fields_ = (*_fields(c_double, "started finished"), ("out_of_memory", c_int32))
+
+
+class Array(ctypes.Structure):
+    """Items that the library copies before the call returns."""
+
+    _fields_ = (("items", c_void_p), ("count", c_int64))
+
+
+def array(values: ArrayLike, dtype: DTypeLike = np.int32) -> Array:
+    """Each row of a two-dimensional array is one item."""
+    items = np.ascontiguousarray(values, dtype)
+    wrapped = Array(items.ctypes.data, len(items))
+    wrapped.owner = items
+    return wrapped
+
+
+def _path() -> str | None:
+    spec = importlib.util.find_spec("headrace.backends.cpu._native")
+    return spec.origin if spec else None
+
+
+def is_built() -> bool:
+    return _path() is not None
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    # These calls keep the GIL: they take microseconds, and winning it back can take milliseconds.
+    native = ctypes.PyDLL(_path())
+    signatures: dict[str, tuple[Any, list[Any]]] = {
+        "supports": (c_bool, [c_char_p]),
+        "open": (c_void_p, [c_char_p, c_int, c_int, Array, c_int]),
+        "forward": (None, [c_void_p, *[Array] * 4]),
+        "set_up": (None, [c_void_p, c_int, SamplerSettings, *[Array] * 5]),
+        "sample": (None, [c_void_p, Buffer, Array, Array, c_void_p, c_void_p]),
+    }
+    for name, (result, arguments) in signatures.items():
+        function = getattr(native, f"headrace_{name}")
+        function.restype, function.argtypes = result, arguments
+    # This one waits for threads, so it gives the GIL up.
+    close = ctypes.CFUNCTYPE(None, c_void_p)(("headrace_close", native))
+    setattr(native, "headrace_close", close)  # noqa: B010
+    return native
+
+
+def supports(instruction_set: str) -> bool:
+    return bool(library().headrace_supports(instruction_set.encode()))

@@ -1,0 +1,26 @@
+// Products with AVX512-BF16's dot product: inputs are rounded to bf16, and one instruction takes
+// both weights of a pair. The including file defines accumulate(sums, weights, inputs).
+#pragma once
+
+namespace {
+
+using Operand = uint16_t;
+constexpr int kPasses = 1;
+
+// 16 of the 32 registers hold sums, which covers the instruction's latency on two ports.
+constexpr int kMaxRows = 8;
+constexpr int kMaxRowsOfWholeBand = 8;
+
+ALWAYS_INLINE Operand to_operand(float value) { return Operand(bf16_bits(value)); }
+
+ALWAYS_INLINE void store_operands(Operand* target, Floats values) {
+  typedef Operand Operands __attribute__((vector_size(sizeof(Operand) * kLanes)));
+  store(target, __builtin_convertvector(round_to_bf16(Words(values)), Operands));
+}
+
+ALWAYS_INLINE Words weights_for_pass(Words pairs, int) { return pairs; }
+ALWAYS_INLINE Words inputs_for_pass(const Operand* pair, int) {
+  return Words{} + load<uint32_t>(pair);
+}
+
+}  // namespace

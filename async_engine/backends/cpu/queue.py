@@ -1,0 +1,98 @@
+"""The C++ library's command queue, and the memory that its commands point to."""
+
+import ctypes
+import os
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from headrace.backends.cpu.library import Array, Buffer, Op, Report, SamplerSettings, array, library
+from headrace.errors import LoadError
+from headrace.sampler.rows import RECORD_WORDS, Int32Array, Masks, Row, SlotSetup, pack_rows
+from headrace.step import Step
+
+
+class Sampled(NamedTuple):
+    rows: Sequence[Row]
+    records: Int32Array
+    report: Report
+
+
+class NativeQueue:
+    def __init__(
+        self,
+        instruction_set: str,
+        threads: int,
+        slots: int,
+        program: Sequence[Op],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        self._library = library()
+        self._unread: deque[Sampled] = deque()
+        self.doorbell, ringer = os.pipe()
+        """Readable while a sample is ready to take."""
+        ops = (Op * len(program))(*program)
+        self._handle = self._library.headrace_open(
+            instruction_set.encode(), threads, slots, Array(ctypes.addressof(ops), len(ops)), ringer
+        )
+        # The finalizer owns all that the threads touch, so they stop first, even at exit.
+        self.close = weakref.finalize(
+            self, _close, self._handle, (self.doorbell, ringer), (tensors, self._unread)
+        )
+        if not self._handle:
+            raise LoadError(f"could not start {threads} threads: ask for fewer")
+
+    def forward(self, step: Step) -> None:
+        tokens: list[int] = []
+        blocks: list[int] = []
+        spans = []
+        for span in step.spans:
+            spans.append((span.slot, span.start, len(span.token_ids), len(blocks)))
+            tokens += span.token_ids
+            blocks += span.blocks
+        self._library.headrace_forward(
+            self._handle, array(tokens), array(spans), array(blocks), array(step.logit_tokens)
+        )
+
+    def set_up(self, setup: SlotSetup) -> None:
+        settings = setup.settings
+        self._library.headrace_set_up(
+            self._handle,
+            setup.slot,
+            SamplerSettings(*(getattr(settings, field[0]) for field in SamplerSettings._fields_)),
+            array([token for token, _ in settings.bias]),
+            array([bias for _, bias in settings.bias], np.float32),
+            array(list(settings.stop_token_ids)),
+            array(setup.prompt),
+            array(setup.output),
+        )
+
+    def sample(self, logits: Buffer, rows: Sequence[Row], masks: Masks | None) -> None:
+        sampled = Sampled(rows, np.empty((len(rows), RECORD_WORDS), np.int32), Report())
+        self._unread.append(sampled)
+        self._library.headrace_sample(
+            self._handle,
+            logits,
+            array(pack_rows(rows, masks)),
+            array(masks.bits.ravel() if masks else ()),
+            sampled.records.ctypes.data,
+            ctypes.addressof(sampled.report),
+        )
+
+    def take(self) -> Sampled:
+        """The oldest sample. This blocks until the doorbell is readable."""
+        os.read(self.doorbell, 1)
+        sampled = self._unread.popleft()
+        if sampled.report.out_of_memory:
+            raise MemoryError("the CPU kernels ran out of working memory")
+        return sampled
+
+
+def _close(handle: int | None, pipe: tuple[int, int], _kept_alive: object) -> None:
+    library().headrace_close(handle)
+    for end in pipe:
+        os.close(end)

@@ -1,0 +1,35 @@
+"""What the pipeline needs of a back end."""
+
+from typing import NamedTuple, Protocol
+
+from headrace.sampler.rows import Masks, Samples
+from headrace.scheduler import Capacity
+from headrace.step import Step
+
+STEPS_IN_FLIGHT = 2
+
+
+class Landed(NamedTuple):
+    samples: Samples
+    started: float
+    finished: float
+    """When the device worked on the step, on the clock of `time.monotonic`."""
+
+
+class Device(Protocol):
+    """An ordered queue of work. Each forward is followed by its sample, and neither call waits."""
+
+    description: str
+    capacity: Capacity
+
+    def enqueue_forward(self, step: Step) -> None:
+        """The logits stay on the device, until the next forward overwrites them."""
+
+    def enqueue_sample(self, step: Step, masks: Masks | None = None) -> None:
+        """The tokens stay on the device too, for the next forward to read."""
+
+    async def receive(self) -> Landed:
+        """Wait for the host's copy of the oldest sample that has not been received."""
+
+    def close(self) -> None:
+        """Stop all threads and give back all memory. This may block."""

@@ -1,0 +1,86 @@
+"""How much of this machine the process may use. A container's limits count."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from headrace.cache.block_pool import blocks_for
+from headrace.errors import LoadError
+from headrace.options import EngineOptions
+from headrace.scheduler import Capacity
+
+DEFAULT_KV_BYTES = 2 << 30
+DEFAULT_MAX_RUNNING = 128
+# A CPU's products reach their full rate well below this, and every stream waits for a whole step.
+DEFAULT_STEP_TOKENS = 256
+
+
+def host_capacity(options: EngineOptions, block_bytes: int, context_length: int) -> Capacity:
+    """The limits of a back end that computes on the CPU. Ask once its weights are loaded."""
+    return Capacity(
+        pool_blocks(options.kv_cache_bytes, block_bytes, context_length, available_memory()),
+        options.max_running or DEFAULT_MAX_RUNNING,
+        options.step_tokens or DEFAULT_STEP_TOKENS,
+    )
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    amounts = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        limit = _words(group, "memory.max", "memory.limit_in_bytes")
+        used = _words(group, "memory.current", "memory.usage_in_bytes")
+        if limit and used and limit[0] != "max":
+            words = _words(group, "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            # The kernel drops idle file pages before it runs out.
+            reclaimable = int(stat.get("total_inactive_file", stat.get("inactive_file", 0)))
+            amounts.append(max(0, int(limit[0]) - int(used[0]) + reclaimable))
+    return min(amounts)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+    # A second thread on a core adds no multipliers and no memory bandwidth.
+    counts = [allowed, psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    for group in _control_groups(root, "cpu"):
+        quota = _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if quota and quota[0] not in ("max", "-1"):
+            counts.append(int(quota[0]) / int(quota[1]))
+    return max(1, int(min(counts)))
+
+
+def pool_blocks(
+    asked_bytes: int | None, block_bytes: int, context_length: int, available: int
+) -> int:
+    if asked_bytes is None:
+        blocks = min(DEFAULT_KV_BYTES, available // 4) // block_bytes
+        if blocks_for(context_length) * block_bytes <= available:
+            blocks = max(blocks, blocks_for(context_length))
+        if not blocks:
+            raise LoadError("no memory is left for the KV cache: use a smaller model")
+        return blocks
+    if not block_bytes <= asked_bytes <= available:
+        raise LoadError(
+            f"the KV cache size is {asked_bytes:,} bytes: set it between one block "
+            f"({block_bytes:,}) and the memory available ({available:,})"
+        )
+    return asked_bytes // block_bytes
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of the process's cgroup and of its ancestors, in either version's layout."""
+    for line in _words(root / "proc/self", "cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if path and (not controllers or controller in controllers.split(",")):
+            relative = Path(path.lstrip("/"))
+            for ancestor in (relative, *relative.parents):
+                yield root / "sys/fs/cgroup" / controllers / ancestor
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    paths = (folder / name for name in names)
+    return [word for path in paths if path.exists() for word in path.read_text().split()]
