@@ -1,0 +1,81 @@
+"""Checks a request against the loaded model, so that nothing it holds can fail later."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headrace.choice import Choice
+from headrace.loading import LoadedModel
+from headrace.sampler.params import SamplingParams
+from headrace.sampler.rows import NO_LOGPROBS
+from headrace.sampler.settings import settings_for_choices
+from headrace.sampler.validation import InvalidRequest, check_token_ids, checked
+from headrace.sequence import TokenSequence
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_keys = itertools.count()
+
+
+def admit(
+    model: LoadedModel, prompt: Prompt, params: SamplingParams
+) -> tuple[list[int], list[Choice]]:
+    """The prompt's token ids and the request's choices. Safe to call from any thread."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequest(f"params is a {type(params).__name__}, not SamplingParams", "params")
+    if params.stop and not model.tokenizer:
+        raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
+    param, token_ids = _tokenize(model, prompt)
+    if not token_ids:
+        raise InvalidRequest(f"{param} is empty", param)
+    check_token_ids(param, token_ids, model.vocab_size)
+    max_tokens = _output_limit(model, param, len(token_ids), params)
+    all_settings = settings_for_choices(
+        params, model.defaults, model.eos_token_ids, model.vocab_size
+    )
+    choices, is_reply = [], param == "messages"
+    for index, settings in enumerate(all_settings):
+        sequence = TokenSequence(
+            next(_keys),
+            token_ids.copy(),
+            max_tokens,
+            settings,
+            params.min_tokens,
+            NO_LOGPROBS if params.logprobs is None else params.logprobs,
+            NO_LOGPROBS if params.prompt_logprobs is None else params.prompt_logprobs,
+            params.cache_salt,
+        )
+        choices.append(Choice(index, sequence, params, model.tokenizer, is_reply=is_reply))
+    return token_ids, choices
+
+
+def _tokenize(model: LoadedModel, prompt: Any) -> tuple[str, list[int]]:
+    """The name that errors give the prompt, and its ids."""
+    is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+    if not is_chat and not isinstance(prompt, str):
+        return "prompt", checked("prompt", prompt, list[int])
+    param = "messages" if is_chat else "prompt"
+    if not model.tokenizer:
+        raise InvalidRequest(f"{param} must be token ids, as no tokenizer is loaded", param)
+    return param, (model.tokenizer.encode_chat if is_chat else model.tokenizer.encode)(prompt)
+
+
+def _output_limit(
+    model: LoadedModel, param: str, prompt_length: int, params: SamplingParams
+) -> int:
+    room = model.context_length - prompt_length
+    if room < (params.max_tokens != 0):
+        raise InvalidRequest(
+            f"{param} is {prompt_length} tokens long, which leaves no room in {model.context}",
+            param,
+        )
+    for name, wanted in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens)):
+        if wanted is not None and wanted > room:
+            raise InvalidRequest(
+                f"{name} is {wanted} but the limit is {room}: "
+                f"the prompt takes {prompt_length} of {model.context}",
+                name,
+            )
+    if params.max_tokens is not None:
+        return params.max_tokens
+    return min(room, max(model.defaults.max_tokens or room, params.min_tokens))

@@ -1,0 +1,97 @@
+"""Turns one sequence's chunks into what its reader has yet to see."""
+
+from headrace.results import Delta, FinishReason, Logprob
+from headrace.sampler.params import SamplingParams
+from headrace.sampler.rows import Scores
+from headrace.sequence import TokenSequence
+from headrace.step import Chunk
+from headrace.text.stream import TextStream
+from headrace.text.tokenizer import Tokenizer
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        sequence: TokenSequence,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        *,
+        is_reply: bool = False,
+    ) -> None:
+        """A reply starts a text of its own. Other output continues its prompt."""
+        self.index = index
+        self.sequence = sequence
+        self.finish_reason: FinishReason | None = None
+        self.unread_ids: list[int] = []
+        self._stop_reason: str | int | None = None
+        self._generated = 0
+        self._unread_text: list[str] = []
+        self._unread_logprobs: list[Logprob] | None = None if params.logprobs is None else []
+        self._prompt_logprobs: list[Logprob | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
+        self._labeller = self._text = None
+        if tokenizer and params.detokenize:
+            self._labeller = None if params.logprobs_as_token_ids else tokenizer
+            self._text = TextStream(
+                tokenizer,
+                () if is_reply else sequence.tokens,
+                stop=params.stop_strings,
+                skip_special_tokens=params.skip_special_tokens,
+            )
+
+    def accept(self, chunk: Chunk) -> None:
+        if self._prompt_logprobs is not None:
+            for scores in chunk.prompt_scores:
+                token_id = self.sequence.tokens[len(self._prompt_logprobs)]
+                self._prompt_logprobs.append(self._logprob(token_id, scores))
+        if chunk.token_id is not None:
+            self._generated += 1
+            self.unread_ids.append(chunk.token_id)
+            if chunk.scores and self._unread_logprobs is not None:
+                self._unread_logprobs.append(self._logprob(chunk.token_id, chunk.scores))
+            if chunk.end == "stop":
+                return self.finish("stop", chunk.token_id)
+            if self._text:
+                may_stop = self._generated > self.sequence.min_tokens
+                self._unread_text.append(self._text.push(chunk.token_id, may_stop))
+                if self._text.stopped_at is not None:
+                    return self.finish("stop")
+        if chunk.end == "length":
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
+        self.finish_reason, self._stop_reason = reason, stop_reason
+        if self._text:
+            self._unread_text.append(self._text.flush())
+            # The mark for an unfinished character can complete a stop string too.
+            if self._text.stopped_at is not None and reason != "abort":
+                self.finish_reason, self._stop_reason = "stop", self._text.stopped_at
+
+    def take_unread(self) -> Delta:
+        delta = Delta(
+            self.index,
+            "".join(self._unread_text),
+            self.unread_ids,
+            self._unread_logprobs,
+            self.finish_reason,
+            self._stop_reason,
+            self._prompt_logprobs,
+        )
+        self._unread_text.clear()
+        self.unread_ids, self._prompt_logprobs = [], None
+        if self._unread_logprobs is not None:
+            self._unread_logprobs = []
+        return delta
+
+    def _logprob(self, token_id: int, scores: Scores) -> Logprob:
+        values = [logprob for _, logprob in scores.top]
+        top = tuple(
+            Logprob(other, logprob, values.index(logprob) + 1, *self._label(other))
+            for other, logprob in scores.top
+        )
+        return Logprob(token_id, scores.logprob, scores.rank, *self._label(token_id), top)
+
+    def _label(self, token_id: int) -> tuple[str, bytes] | tuple[None, None]:
+        return self._labeller.label(token_id) if self._labeller else (None, None)

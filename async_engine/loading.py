@@ -1,0 +1,72 @@
+"""From a model's name to a device that is ready to run it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import anyio
+
+from headrace.backends.choose import open_device
+from headrace.backends.device import Device
+from headrace.cache.block_pool import BLOCK_SIZE
+from headrace.errors import LoadError
+from headrace.model.checkpoint import Checkpoint
+from headrace.model.config import read_config
+from headrace.model.files import find_model
+from headrace.model.generation_config import read_generation_config
+from headrace.options import EngineOptions
+from headrace.results import Progress
+from headrace.sampler.params import SamplingParams
+from headrace.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    device: Device
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    max_positions: int
+    defaults: SamplingParams
+    eos_token_ids: frozenset[int]
+
+    @property
+    def context_length(self) -> int:
+        """A request is admitted only if it could finish alone in the pool."""
+        return min(self.max_positions, self.device.capacity.blocks * BLOCK_SIZE)
+
+    @property
+    def context(self) -> str:
+        """The limit and its cause, for error messages."""
+        limit = "context" if self.context_length == self.max_positions else "KV cache"
+        return f"the {limit}'s {self.context_length} tokens"
+
+
+async def load(
+    name: str, options: EngineOptions, on_progress: Callable[[Progress], None] | None
+) -> LoadedModel:
+    abandoned = threading.Event()
+
+    def report(progress: Progress) -> None:
+        if abandoned.is_set():
+            raise LoadError("loading was cancelled")
+        if on_progress:
+            on_progress(progress)
+
+    try:
+        return await anyio.to_thread.run_sync(_load, name, options, report, abandon_on_cancel=True)
+    finally:
+        abandoned.set()
+
+
+def _load(name: str, options: EngineOptions, report: Callable[[Progress], None]) -> LoadedModel:
+    folder = find_model(name, options.revision, report)
+    config = read_config(folder, options.context_length)
+    defaults, eos_token_ids = read_generation_config(folder)
+    tokenizer = Tokenizer.load(folder)
+    if tokenizer.eos_token_id is not None:
+        eos_token_ids |= {tokenizer.eos_token_id}
+    # Outputs past the tokenizer's size only pad the matrix, and are never drawn.
+    vocab_size = min(config.vocab_size, tokenizer.size)
+    eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
+    device = open_device(config, Checkpoint(folder, report), vocab_size, options)
+    return LoadedModel(device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids)

@@ -1,0 +1,132 @@
+"""The four stages of a step: schedule, forward, deferred sample, output."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
+from anyio.lowlevel import checkpoint
+from anyio.streams.memory import MemoryObjectReceiveStream as Inbox
+from anyio.streams.memory import MemoryObjectSendStream as Outbox
+
+from headrace.backends.device import STEPS_IN_FLIGHT, Device, Landed
+from headrace.scheduler import Scheduler
+from headrace.sequence import TokenSequence
+from headrace.stats import StageSeconds, Stats
+from headrace.step import Chunk, Step
+
+Receiver = Callable[[Chunk], None]
+
+
+class Pipeline:
+    def __init__(self, device: Device, *, overlap: bool = True) -> None:
+        self._device = device
+        self._scheduler = Scheduler(device.capacity)
+        self._receivers: dict[int, Receiver] = {}
+        self._room = anyio.Semaphore(STEPS_IN_FLIGHT if overlap else 1, fast_acquire=True)
+        # Keeps the device's order at forward N, sample N, forward N+1.
+        self._turn = anyio.Semaphore(1, fast_acquire=True)
+        self._changed = anyio.Event()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._last_output = (0.0, 0.0)
+        self._steps = self._computed_tokens = 0
+
+    def add(self, sequence: TokenSequence, receiver: Receiver) -> None:
+        self._receivers[sequence.key] = receiver
+        self._scheduler.add(sequence)
+        self._changed.set()
+
+    def remove(self, sequence: TokenSequence) -> None:
+        """The one way out, finished or not. The receiver is not called again."""
+        del self._receivers[sequence.key]
+        self._scheduler.abort(sequence.key)
+        self._changed.set()
+
+    def set_paused(self, sequence: TokenSequence, paused: bool) -> None:
+        if sequence.paused != paused:
+            sequence.paused = paused
+            self._changed.set()
+
+    def stats(self) -> Stats:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            total_blocks=pool.total,
+            held_blocks=pool.held,
+            cached_blocks=pool.cached,
+            free_blocks=pool.free,
+            steps=self._steps,
+            computed_tokens=self._computed_tokens,
+            preemptions=scheduler.preemptions,
+            stage_seconds=StageSeconds(**self._seconds),
+        )
+
+    async def run(self) -> None:
+        """Run until cancelled, or until a stage raises."""
+        to_forward, planned = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
+        to_sample, unsampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
+        to_output, sampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
+        with to_forward, planned, to_sample, unsampled, to_output, sampled:
+            async with anyio.create_task_group() as stages:
+                stages.start_soon(self._schedule, to_forward)
+                stages.start_soon(self._forward, planned, to_sample)
+                stages.start_soon(self._sample, unsampled, to_output)
+                stages.start_soon(self._output, sampled)
+
+    async def _schedule(self, outbox: Outbox[Step]) -> None:
+        while True:
+            await self._room.acquire()  # Given back when a step is committed.
+            while True:
+                with self._timing("schedule"):
+                    step = self._scheduler.plan()
+                if step:
+                    break
+                self._changed = anyio.Event()
+                await self._changed.wait()
+            outbox.send_nowait(step)  # No queue can hold more steps than are in flight.
+
+    async def _forward(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
+        async for step in inbox:
+            await self._turn.acquire()
+            with self._timing("forward"):
+                self._device.enqueue_forward(step)
+            outbox.send_nowait(step)
+
+    async def _sample(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
+        async for step in inbox:
+            with self._timing("sample"):
+                self._device.enqueue_sample(step)
+            self._turn.release()
+            outbox.send_nowait(step)
+
+    async def _output(self, inbox: Inbox[Step]) -> None:
+        async for step in inbox:
+            landed = await self._device.receive()
+            with self._timing("output"):
+                chunks = self._scheduler.commit(landed.samples)
+                self._count(step, landed)
+            self._room.release()
+            self._changed.set()
+            await checkpoint()  # Feeding the device comes before making text.
+            started = time.monotonic()
+            with self._timing("output"):
+                for chunk in chunks:
+                    if receiver := self._receivers.get(chunk.key):
+                        receiver(chunk)
+            self._last_output = (started, time.monotonic())
+
+    def _count(self, step: Step, landed: Landed) -> None:
+        self._steps += 1
+        self._computed_tokens += sum(len(span.token_ids) for span in step.spans)
+        self._seconds["device"] += landed.finished - landed.started
+        started, finished = self._last_output
+        together = min(finished, landed.finished) - max(started, landed.started)
+        self._seconds["overlapped"] += max(0.0, together)
+
+    @contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._seconds[stage] += time.monotonic() - started

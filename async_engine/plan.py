@@ -1,0 +1,108 @@
+"""Building one step within its budget, and reading its results back."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from headrace.sampler.rows import Row, Samples, SlotSetup
+from headrace.sequence import Seat
+from headrace.step import FED_BACK, Chunk, Span, Step
+
+
+class Share(NamedTuple):
+    """One seat's part of a step."""
+
+    seat: Seat
+    end: int
+    scored_rows: range
+    drawn_row: int | None
+
+
+class Plan:
+    def __init__(self, max_tokens: int, max_rows: int) -> None:
+        self.shares: list[Share] = []
+        self._max_tokens = max_tokens
+        self._max_rows = max_rows
+        self._tokens = 0
+        self._spans: list[Span] = []
+        self._logit_tokens: list[int] = []
+        self._rows: list[Row] = []
+        self._setups: list[SlotSetup] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self._tokens == self._max_tokens or len(self._rows) == self._max_rows
+
+    def add(self, seat: Seat) -> None:
+        """Take as many of the seat's unplanned tokens as fit. The plan must not be full."""
+        sequence, start = seat.sequence, seat.planned
+        count = min(seat.unplanned, self._max_tokens - self._tokens)
+        if sequence.owes_scores:
+            count = min(count, self._max_rows - len(self._rows))
+        end = start + count
+        token_ids = tuple(sequence.tokens[start:end])
+        if len(token_ids) < count:
+            token_ids += (FED_BACK,)
+        self._spans.append(Span(seat.slot, start, token_ids, seat.blocks))
+
+        first_row, drawn_row = len(self._rows), None
+        for row in _rows_for(seat, start, end):
+            self._logit_tokens.append(self._tokens + row.position - 1 - start)
+            self._rows.append(row)
+        if end == seat.length < sequence.max_length:
+            drawn_row = len(self._rows) - 1
+            seat.draws_in_flight += 1
+        scored_rows = range(first_row, len(self._rows) if drawn_row is None else drawn_row)
+        self.shares.append(Share(seat, end, scored_rows, drawn_row))
+
+        if not seat.set_up:
+            self._setups.append(_setup_for(seat))
+            seat.set_up = True
+        self._tokens += count
+        seat.planned = end
+        seat.steps_in_flight += 1
+
+    def step(self) -> Step:
+        return Step(
+            tuple(self._spans), tuple(self._logit_tokens), tuple(self._rows), tuple(self._setups)
+        )
+
+
+def settle(share: Share, samples: Samples) -> Chunk | None:
+    """Apply a step's results to the share's sequence, and say what it gained."""
+    seat, computed, scored_rows, row = share
+    sequence = seat.sequence
+    if samples.failed and (row in samples.failed or not samples.failed.isdisjoint(scored_rows)):
+        return Chunk(sequence.key, None, None, (), "error")
+    prompt_scores = tuple([samples.scores[scored] for scored in scored_rows])
+    sequence.next_scored += len(prompt_scores)
+    if row is None:
+        if computed == sequence.max_length:
+            return Chunk(sequence.key, None, None, prompt_scores, "length")
+        return Chunk(sequence.key, None, None, prompt_scores, None) if prompt_scores else None
+
+    token_id = samples.token_ids[row]
+    sequence.tokens.append(token_id)
+    seat.draws_in_flight -= 1
+    end: Literal["stop", "length"] | None = None
+    if token_id in sequence.settings.stop_token_ids:
+        end = "stop"
+    elif len(sequence.tokens) == sequence.max_length:
+        end = "length"
+    return Chunk(sequence.key, token_id, samples.scores.get(row), prompt_scores, end)
+
+
+def _rows_for(seat: Seat, start: int, end: int) -> Iterator[Row]:
+    sequence = seat.sequence
+    first_scored = max(start + 1, sequence.next_scored)
+    for position in range(first_scored, min(end + 1, sequence.prompt_length)):
+        yield Row(seat.slot, position, sequence.tokens[position], sequence.prompt_logprobs)
+    if end == seat.length < sequence.max_length:
+        too_short = end - sequence.prompt_length < sequence.min_tokens
+        yield Row(seat.slot, end, alternatives=sequence.logprobs, ban_stop_tokens=too_short)
+
+
+def _setup_for(seat: Seat) -> SlotSetup:
+    sequence = seat.sequence
+    history = tuple(sequence.tokens) if sequence.settings.has_penalties else ()
+    split = sequence.prompt_length
+    return SlotSetup(seat.slot, sequence.settings, history[:split], history[split:])

@@ -1,0 +1,165 @@
+"""Decides who runs in each step, and owns every block and slot.
+
+It is synchronous and knows no torch, so a test can drive it through any interleaving.
+"""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from itertools import takewhile
+
+from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
+from headrace.plan import Plan, Share, settle
+from headrace.sampler.rows import Samples
+from headrace.sequence import Seat, TokenSequence
+from headrace.step import Chunk, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    blocks: int
+    slots: int
+    """Most sequences on the device at once, and most rows of logits in a step."""
+    step_tokens: int
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity) -> None:
+        self.pool = BlockPool(capacity.blocks)
+        self.waiting: OrderedDict[int, TokenSequence] = OrderedDict()
+        self.running: dict[int, Seat] = {}
+        """In the order they were seated. The first one always advances."""
+        self.free_slots = list(reversed(range(capacity.slots)))
+        self.preemptions = 0
+        self._capacity = capacity
+        self._in_flight: deque[list[Share]] = deque()
+        self._seats_draining = 0
+
+    def add(self, sequence: TokenSequence) -> None:
+        """The sequence must fit in the pool alone."""
+        self.waiting[sequence.key] = sequence
+
+    def abort(self, key: int) -> None:
+        """Forget the sequence, whatever its state. No further chunk will name it."""
+        self.waiting.pop(key, None)
+        if seat := self.running.get(key):
+            self._vacate(seat)
+
+    def plan(self) -> Step | None:
+        """The next step, or None if nothing can run until something changes."""
+        plan = Plan(self._capacity.step_tokens, self._capacity.slots)
+        short_of_blocks = False
+        for seat in list(self.running.values()):
+            if plan.is_full or seat.vacated or seat.sequence.paused or not seat.unplanned:
+                continue
+            if self._grow(seat):
+                plan.add(seat)
+            else:
+                short_of_blocks = True
+        if not short_of_blocks:
+            self._admit(plan)
+        if not plan.shares:
+            return None
+        self._in_flight.append(plan.shares)
+        return plan.step()
+
+    def commit(self, samples: Samples) -> list[Chunk]:
+        """Take in the results of the oldest step in flight."""
+        chunks = []
+        for share in self._in_flight.popleft():
+            seat = share.seat
+            seat.steps_in_flight -= 1
+            if seat.vacated:
+                if not seat.steps_in_flight:
+                    self._seats_draining -= 1
+                    self._release(seat)
+                continue
+            while seat.indexed_blocks < share.end // BLOCK_SIZE:
+                block = seat.indexed_blocks
+                self.pool.index(seat.blocks[block], seat.sequence.hashes[block])
+                seat.indexed_blocks += 1
+            if chunk := settle(share, samples):
+                chunks.append(chunk)
+                if chunk.end:
+                    self._vacate(seat)
+        return chunks
+
+    def _grow(self, seat: Seat) -> bool:
+        """Give the seat a block for its next token, at the cost of paused or younger ones."""
+        while seat.length > len(seat.blocks) * BLOCK_SIZE:
+            if block := self.pool.take(1):
+                seat.blocks += block
+            elif not self._preempt_for(seat):
+                return False
+        return True
+
+    def _admit(self, plan: Plan) -> None:
+        if not self.waiting or plan.is_full:
+            return
+        for sequence in list(self.waiting.values()):
+            if sequence.paused:
+                continue
+            while True:
+                reusable = range(sequence.reusable_blocks)
+                prefix = self.pool.find_prefix(sequence.hashes[block] for block in reusable)
+                if len(prefix) in reusable and self._is_being_computed(sequence, len(prefix)):
+                    break
+                if seat := self._seat(sequence, prefix):
+                    plan.add(seat)
+                    break
+                # Nobody overtakes for want of room, or a long prompt could wait for ever.
+                if not self._preempt_for(None):
+                    return
+            if plan.is_full:
+                return
+
+    def _is_being_computed(self, sequence: TokenSequence, block: int) -> bool:
+        """If so, waiting a step or two for it is cheaper than computing it twice."""
+        return any(
+            seat.indexed_blocks <= block < len(seat.sequence.tokens) // BLOCK_SIZE
+            and not seat.sequence.paused
+            and seat.sequence.hashes[block] == sequence.hashes[block]
+            for seat in self.running.values()
+        )
+
+    def _seat(self, sequence: TokenSequence, prefix: list[int]) -> Seat | None:
+        if not self.free_slots:
+            return None
+        # All known tokens get their blocks now, so that a long prompt is never left half read.
+        blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(prefix), prefix)
+        if blocks is None:
+            return None
+        seat = Seat(sequence, self.free_slots.pop(), blocks, len(prefix) * BLOCK_SIZE, len(prefix))
+        if not sequence.was_seated:
+            sequence.was_seated, sequence.cached_tokens = True, seat.planned
+        del self.waiting[sequence.key]
+        self.running[sequence.key] = seat
+        return seat
+
+    def _preempt_for(self, needy: Seat | None) -> bool:
+        """Send back a paused sequence, or else the youngest that came after `needy`."""
+        if self._seats_draining:
+            return False  # Room is already on its way.
+        youngest_first = list(reversed(self.running.values()))
+        victims = [seat for seat in youngest_first if seat.sequence.paused]
+        if needy:
+            victims += takewhile(lambda seat: seat is not needy, youngest_first)
+        if not victims:
+            return False
+        sequence = victims[0].sequence
+        self._vacate(victims[0])
+        self.waiting[sequence.key] = sequence
+        self.waiting.move_to_end(sequence.key, last=False)
+        self.preemptions += 1
+        return True
+
+    def _vacate(self, seat: Seat) -> None:
+        del self.running[seat.sequence.key]
+        seat.vacated = True
+        if seat.steps_in_flight:
+            self._seats_draining += 1  # Those steps can still write its blocks and its slot.
+        else:
+            self._release(seat)
+
+    def _release(self, seat: Seat) -> None:
+        self.pool.release(seat.blocks)
+        self.free_slots.append(seat.slot)

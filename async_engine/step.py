@@ -1,0 +1,39 @@
+"""The messages that pass between the scheduler, the device and the output stage."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from headrace.sampler.rows import Row, Scores, SlotSetup
+
+FED_BACK = -1
+"""Stands for the token that a slot drew last, which so far only the device knows."""
+
+
+class Span(NamedTuple):
+    """Neighbouring tokens of one sequence to compute."""
+
+    slot: int
+    start: int
+    token_ids: tuple[int, ...]
+    """Only the last can be FED_BACK."""
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    spans: tuple[Span, ...]
+    logit_tokens: tuple[int, ...]
+    """The tokens whose logits are wanted, counted through all spans, in ascending order."""
+    rows: tuple[Row, ...]
+    """What to do with each of those."""
+    setups: tuple[SlotSetup, ...] = ()
+
+
+class Chunk(NamedTuple):
+    """What one sequence gained in one step."""
+
+    key: int
+    token_id: int | None
+    scores: Scores | None
+    prompt_scores: tuple[Scores, ...]
+    end: Literal["stop", "length", "error"] | None
