@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import settings
 
+from tests.support.models import random_model, save_model
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -8,3 +10,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("tiny-llama"), random_model())
