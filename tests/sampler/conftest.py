@@ -1,0 +1,34 @@
+import contextlib
+
+import pytest
+
+from headrace.sampler.reference import ReferenceSampler
+from tests.support.samplers import RUNNABLE_SETS, NativeSampler
+
+CPU_SAMPLERS = ("reference", *RUNNABLE_SETS)
+
+
+@contextlib.contextmanager
+def sampler_factory(kind):
+    with contextlib.ExitStack() as opened:
+
+        def make(slots, vocab_size):
+            if kind == "reference":
+                return ReferenceSampler(slots, vocab_size)
+            return opened.enter_context(contextlib.closing(NativeSampler(kind, slots, vocab_size)))
+
+        yield make
+
+
+@pytest.fixture(params=CPU_SAMPLERS)
+def make_sampler(request):
+    """Every sampler. One has `set_up(setup)` and `sample(logits, rows, masks) -> records`."""
+    with sampler_factory(request.param) as make:
+        yield make
+
+
+@pytest.fixture(params=RUNNABLE_SETS)
+def make_fast_sampler(request):
+    """The samplers that can afford tens of thousands of draws."""
+    with sampler_factory(request.param) as make:
+        yield make

@@ -1,0 +1,48 @@
+"""The native sampler behind the reference's interface, and shorthands for hand-made rows."""
+
+import numpy as np
+import torch
+
+from headrace.backends.cpu.library import INSTRUCTION_SETS, Buffer, supports
+from headrace.backends.cpu.queue import NativeQueue
+from headrace.sampler.rows import Masks, Row, Samples, SlotSetup
+from headrace.sampler.settings import Settings
+
+RUNNABLE_SETS = tuple(filter(supports, (*INSTRUCTION_SETS, "avx512-bf16-emulated")))
+
+
+class NativeSampler:
+    def __init__(self, instruction_set, slots, vocab_size):
+        self._queue = NativeQueue(instruction_set, threads=2, slots=slots, program=(), tensors=())
+        self._vocab_size = vocab_size
+        self.set_up = self._queue.set_up
+        self.close = self._queue.close
+
+    def sample(self, logits, rows, masks=None):
+        logits = logits.float().contiguous()
+        self._queue.sample(
+            Buffer(logits.data_ptr(), self._vocab_size, logits.shape[1]), rows, masks
+        )
+        return self._queue.take().records
+
+
+def masks_allowing(allowed_by_row, vocab_size):
+    """`allowed_by_row` maps a row's index to its allowed token ids."""
+    flags = np.zeros((len(allowed_by_row), -(-vocab_size // 32) * 32), dtype=np.uint8)
+    for row_flags, tokens in zip(flags, allowed_by_row.values(), strict=True):
+        row_flags[list(tokens)] = 1
+    return Masks(list(allowed_by_row), np.packbits(flags, axis=1, bitorder="little").view(np.int32))
+
+
+def sample(sampler, logits, rows, masks=None):
+    records = sampler.sample(torch.as_tensor(logits, dtype=torch.float32), rows, masks)
+    return Samples.from_records(records, rows)
+
+
+def distribution(make_sampler, logits, *, prompt=(), output=(), **settings):
+    """The 20 likeliest tokens of the distribution that one row is drawn from, as probabilities."""
+    sampler = make_sampler(1, len(logits))
+    sampler.set_up(SlotSetup(0, Settings(processed_logprobs=True, **settings), prompt, output))
+    samples = sample(sampler, torch.as_tensor(logits)[None], [Row(0, 0, alternatives=20)])
+    assert not samples.failed
+    return {token: float(np.exp(logprob)) for token, logprob in samples.scores[0].top}
