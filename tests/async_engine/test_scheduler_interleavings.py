@@ -1,0 +1,101 @@
+"""Any order of arrivals, aborts, pauses, plans and commits, in a pool that is far too small."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from headrace.cache.block_pool import BLOCK_SIZE
+from headrace.sampler.rows import NO_LOGPROBS
+from headrace.sampler.settings import Settings
+from tests.support.fake_device import TOKENS
+from tests.support.scheduler_driver import Driver, prompt_of
+
+BLOCKS = 4
+ROOM = BLOCKS * BLOCK_SIZE
+
+# Everything that goes wrong goes wrong near the edge of a block.
+lengths = st.sampled_from([1, 2, 14, 15, 16, 17, 30, 31, 32, 33, 47, 48])
+alternatives = st.sampled_from([NO_LOGPROBS, NO_LOGPROBS, 1])
+requests = st.fixed_dictionaries(
+    {
+        "max_tokens": st.sampled_from([20, 5, ROOM, 0, 1, 2]),
+        "settings": st.builds(
+            Settings,
+            noise_key=st.integers(0, 1),
+            frequency_penalty=st.sampled_from([0.0, 1.0]),
+            stop_token_ids=st.sampled_from([frozenset(), frozenset(TOKENS[::8])]),
+        ),
+        "min_tokens": st.sampled_from([0, 4]),
+        "logprobs": alternatives,
+        "prompt_logprobs": alternatives,
+        "cache_salt": st.sampled_from([None, None, None, "salt"]),
+    }
+)
+arrivals = st.tuples(st.builds(prompt_of, lengths, st.integers(0, 1)), requests)
+anyone = st.integers(0, 5)
+
+
+class Interleavings(RuleBasedStateMachine):
+    driver = None
+
+    @initialize(
+        slots=st.sampled_from([4, 2, 1]),
+        step_tokens=st.sampled_from([64, 17, 5]),
+        first=st.lists(arrivals, min_size=2, max_size=3),
+    )
+    def start(self, slots, step_tokens, first):
+        self.driver = Driver(blocks=BLOCKS, slots=slots, step_tokens=step_tokens)
+        self.sequences = []
+        for arrival in first:
+            self.arrive(arrival)
+
+    @rule(arrival=arrivals)
+    def arrive(self, arrival):
+        prompt, request = arrival
+        max_tokens = min(request["max_tokens"], ROOM - len(prompt))
+        self.sequences.append(self.driver.add(prompt, **request | {"max_tokens": max_tokens}))
+
+    @rule(who=anyone, request=requests)
+    def take_another_turn(self, who, request):
+        self.arrive(([*self._pick(who).tokens[: ROOM - 2], 1], request))
+
+    @rule(who=anyone)
+    def abort(self, who):
+        self.driver.abort(self._pick(who))
+
+    @rule(who=anyone)
+    def pause_or_resume(self, who):
+        sequence = self._pick(who)
+        sequence.paused = not sequence.paused
+
+    @precondition(lambda self: len(self.driver.in_flight) < 2)
+    @rule()
+    def plan(self):
+        self.driver.plan()
+
+    @precondition(lambda self: self.driver.in_flight)
+    @rule()
+    def land(self):
+        self.driver.land()
+
+    @rule(steps=st.sampled_from([1, 2, 3, 8, 20]))
+    def advance(self, steps):
+        self.driver.advance(steps)
+
+    def teardown(self):
+        if self.driver is None:
+            return
+        self.driver.finish()
+        for sequence in self.sequences:
+            sequence.paused = False
+        self.driver.finish()
+        self.driver.assert_as_if_alone(*self.sequences)
+        self.driver.assert_all_given_back()
+
+    def _pick(self, who):
+        """Counting back from the newest, which is the likeliest to be unfinished."""
+        return self.sequences[~who % len(self.sequences)]
+
+
+TestInterleavings = Interleavings.TestCase
+TestInterleavings.settings = settings(max_examples=120, stateful_step_count=25)

@@ -1,0 +1,207 @@
+"""A model without weights that shows any mistake in its inputs, and a device that is a clock."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from headrace.backends.device import Landed
+from headrace.cache.block_pool import BLOCK_SIZE
+from headrace.sampler.rows import DRAW, NO_LOGPROBS, Samples, Scores
+from headrace.sampler.settings import Settings
+from headrace.scheduler import Capacity
+from headrace.step import FED_BACK
+
+FAIL = "fail"
+"""In a script, a row whose logits are not finite."""
+
+# Unscripted tokens are never special ones, so only a script ends a request with EOS.
+TOKENS = range(3, 103)
+_UNWRITTEN = (0, 0)
+
+
+@dataclass
+class _Slot:
+    settings: Settings
+    prompt: tuple[int, ...]
+    output: tuple[int, ...]
+    last_token: int = 0
+
+
+class FakeModel:
+    """Its next token is a hash of what the sequence's blocks and its slot really hold.
+
+    `scripts` maps a prompt to the tokens that follow it. When those run out, hashing takes over.
+    """
+
+    def __init__(self, scripts=None):
+        self.scripts = scripts or {}
+        self.kv = {}
+        """(block, offset) to a token and, as in a real cache, a trace of those before it."""
+        self._slots = {}
+        self._logits = []
+
+    def forward(self, step):
+        contexts = []
+        for span in step.spans:
+            places = [
+                (span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE)
+                for position in range(span.start + len(span.token_ids))
+            ]
+            cells = [self.kv.get(place, _UNWRITTEN) for place in places[: span.start]]
+            for place, token in zip(places[span.start :], span.token_ids, strict=True):
+                _extend(cells, self._slots[span.slot].last_token if token == FED_BACK else token)
+                self.kv[place] = cells[-1]
+                contexts.append((cells, len(cells)))
+        self._logits = [cells[:end] for cells, end in map(contexts.__getitem__, step.logit_tokens)]
+
+    def sample(self, step):
+        for setup in step.setups:
+            self._slots[setup.slot] = _Slot(setup.settings, (*setup.prompt,), (*setup.output,))
+        token_ids, failed, scores = [], set(), {}
+        for index, (row, cells) in enumerate(zip(step.rows, self._logits, strict=True)):
+            assert row.position == len(cells)
+            token = row.target
+            if token == DRAW:
+                token = self._draw(cells, self._slots[row.slot], row.ban_stop_tokens)
+            if token == FAIL:
+                failed.add(index)
+                token = 0
+            token_ids.append(token)
+            if row.alternatives != NO_LOGPROBS:
+                scores[index] = _scores(cells, token, row.alternatives)
+        return Samples(token_ids, frozenset(failed), scores)
+
+    def run(self, step):
+        self.forward(step)
+        return self.sample(step)
+
+    def output_alone(self, sequence):
+        """What the sequence should generate, worked out with no scheduler and no blocks."""
+        prompt, output = tuple(sequence.tokens[: sequence.prompt_length]), []
+        cells, slot = _cells_of(prompt), _Slot(sequence.settings, prompt, ())
+        while len(output) < sequence.max_tokens:
+            output.append(self._draw(cells, slot, len(output) < sequence.min_tokens))
+            if output[-1] in sequence.settings.stop_token_ids:
+                break
+            _extend(cells, output[-1])
+        return output
+
+    def scores_alone(self, tokens, start, alternatives):
+        """The scores that `tokens[start:]` should get."""
+        cells = _cells_of(tokens)
+        return [_scores(cells[:at], tokens[at], alternatives) for at in range(start, len(tokens))]
+
+    def _draw(self, cells, slot, ban_stop_tokens):
+        settings = slot.settings
+        token = self._scripted(tuple(token for token, _ in cells))
+        if token is None:
+            history = (slot.prompt, slot.output) if settings.has_penalties else ()
+            noise = settings.noise_key if settings.temperature else 0
+            banned = settings.stop_token_ids if ban_stop_tokens else ()
+            allowed = [token for token in TOKENS if token not in banned] if banned else TOKENS
+            token = allowed[hash((*cells, history, noise)) % len(allowed)]
+        slot.last_token = 0 if token == FAIL else token
+        slot.output += (slot.last_token,)
+        return token
+
+    def _scripted(self, tokens):
+        for prompt, output in self.scripts.items():
+            if tokens[: len(prompt)] == prompt and len(tokens) - len(prompt) < len(output):
+                return output[len(tokens) - len(prompt)]
+        return None
+
+
+def _extend(cells, token):
+    cells.append((token, hash((*cells[-1:], token))))
+
+
+def _cells_of(tokens):
+    cells = []
+    for token in tokens:
+        _extend(cells, token)
+    return cells
+
+
+def _scores(cells, token, alternatives):
+    logprob = -(hash((*cells, token)) % 2**20) / 2**16
+    return Scores(logprob, 1, [(TOKENS[rank], logprob - rank) for rank in range(alternatives)])
+
+
+class FakeDevice:
+    """A step ends at max(now, the previous step's end) + `step_seconds`, if the gate lets it."""
+
+    description = "fake"
+
+    def __init__(self, scripts=None, *, blocks=256, slots=8, step_tokens=64, step_seconds=0.0):
+        self.model = FakeModel(scripts)
+        self.capacity = Capacity(blocks, slots, step_tokens)
+        self.calls = []
+        """("forward" or "sample", the step), in the order they were queued."""
+        self.most_in_flight = 0
+        self.closed = False
+        self._step_seconds = step_seconds
+        self._landings = deque()
+        self._in_flight = 0
+        self._started = self._busy_until = 0.0
+        self._passes = math.inf
+        self._gate_moved = None
+        self._failure = None
+
+    def install(self, monkeypatch):
+        """Engines opened from now on run on this device."""
+        monkeypatch.setattr("headrace.loading.open_device", lambda *_: self)
+        return self
+
+    def hold(self, after=0):
+        """Let this many more steps land, and keep the rest in flight."""
+        self._passes = after
+        if self._gate_moved:
+            self._gate_moved.set()
+
+    def release(self):
+        self.hold(after=math.inf)
+
+    def fail(self, error):
+        """The next step to land raises this."""
+        self._failure = error
+        self.release()
+
+    def enqueue_forward(self, step):
+        self.calls.append(("forward", step))
+        self._in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self._in_flight)
+        self._started = max(time.monotonic(), self._busy_until)
+        self._busy_until = self._started + self._step_seconds
+        self.model.forward(step)
+
+    def enqueue_sample(self, step, masks=None):
+        self.calls.append(("sample", step))
+        self._landings.append(Landed(self.model.sample(step), self._started, self._busy_until))
+
+    async def receive(self):
+        await checkpoint()
+        while not self._passes:
+            self._gate_moved = anyio.Event()
+            await self._gate_moved.wait()
+        self._passes -= 1
+        if self._failure:
+            raise self._failure
+        landed = self._landings.popleft()
+        if (remaining := landed.finished - time.monotonic()) > 0:
+            await anyio.sleep(remaining)
+        self._in_flight -= 1
+        return landed
+
+    def close(self):
+        self.closed = True
+
+
+async def until(condition):
+    """The deadline only turns a hang into a failure."""
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.sleep(0.001)

@@ -1,0 +1,122 @@
+"""Steps a real scheduler over the fake model, checking what must hold at every moment."""
+
+import itertools
+from collections import defaultdict, deque
+
+from headrace.sampler.rows import NO_LOGPROBS
+from headrace.sampler.settings import Settings
+from headrace.scheduler import Capacity, Scheduler
+from headrace.sequence import TokenSequence
+from tests.support.fake_device import FakeModel
+
+
+def prompt_of(length, family=0):
+    """Prompts of one family begin alike, and those of two families share nothing."""
+    return tuple(range(1000 * (family + 1), 1000 * (family + 1) + length))
+
+
+class Driver:
+    def __init__(self, scripts=None, *, blocks=64, slots=8, step_tokens=256):
+        self.capacity = Capacity(blocks, slots, step_tokens)
+        self.scheduler = Scheduler(self.capacity)
+        self.model = FakeModel(scripts)
+        self.steps = []
+        self.in_flight = deque()
+        self.ends = {}
+        self._chunks = defaultdict(list)
+        self._keys = itertools.count()
+
+    @property
+    def computed_tokens(self):
+        return sum(len(span.token_ids) for step in self.steps for span in step.spans)
+
+    def add(self, prompt, max_tokens, settings=None, **fields):
+        key = next(self._keys)
+        sequence = TokenSequence(key, list(prompt), max_tokens, settings or Settings(), **fields)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def abort(self, sequence):
+        self.scheduler.abort(sequence.key)
+        self.ends.setdefault(sequence.key, "abort")
+        self._check_accounts()
+
+    def plan(self):
+        if step := self.scheduler.plan():
+            assert sum(len(span.token_ids) for span in step.spans) <= self.capacity.step_tokens
+            assert len(step.rows) <= self.capacity.slots
+            assert all(span.token_ids for span in step.spans)
+            busy_slots = {span.slot for earlier in self.in_flight for span in earlier.spans}
+            assert busy_slots.isdisjoint(setup.slot for setup in step.setups)
+            self.steps.append(step)
+            self.in_flight.append(step)
+        self._check_accounts()
+        return step
+
+    def land(self):
+        chunks = self.scheduler.commit(self.model.run(self.in_flight.popleft()))
+        for chunk in chunks:
+            assert chunk.key not in self.ends
+            self._chunks[chunk.key].append(chunk)
+            if chunk.end:
+                self.ends[chunk.key] = chunk.end
+        self._check_accounts()
+        return chunks
+
+    def advance(self, steps=1):
+        """Land steps as the pipeline does, each with the next one already in flight."""
+        for _ in range(steps):
+            while len(self.in_flight) < 2 and self.plan():
+                pass
+            if not self.in_flight:
+                return False
+            self.land()
+        return True
+
+    def finish(self):
+        """Run until nothing can, and check that only paused sequences are left."""
+        assert not self.advance(5000), "the scheduler goes round in circles"
+        seated = [seat.sequence for seat in self.scheduler.running.values()]
+        assert all(sequence.paused for sequence in [*seated, *self.scheduler.waiting.values()])
+
+    def output(self, sequence):
+        chunks = self._chunks[sequence.key]
+        return [chunk.token_id for chunk in chunks if chunk.token_id is not None]
+
+    def prompt_scores(self, sequence):
+        return [scores for chunk in self._chunks[sequence.key] for scores in chunk.prompt_scores]
+
+    def assert_as_if_alone(self, *sequences):
+        for sequence in sequences:
+            prompt, output = sequence.tokens[: sequence.prompt_length], self.output(sequence)
+            wanted_output, wanted_scores = self.model.output_alone(sequence), []
+            if sequence.prompt_logprobs != NO_LOGPROBS:
+                wanted_scores = self.model.scores_alone(prompt, 1, sequence.prompt_logprobs)
+            prompt_scores = self.prompt_scores(sequence)
+            if self.ends[sequence.key] == "abort":
+                del wanted_output[len(output) :], wanted_scores[len(prompt_scores) :]
+            else:
+                stopped = not sequence.settings.stop_token_ids.isdisjoint(output)
+                assert self.ends[sequence.key] == ("stop" if stopped else "length")
+            assert output == wanted_output
+            assert prompt_scores == wanted_scores
+            scores = [chunk.scores for chunk in self._chunks[sequence.key] if chunk.scores]
+            if sequence.logprobs == NO_LOGPROBS:
+                assert not scores
+            else:
+                whole = prompt + output
+                assert scores == self.model.scores_alone(whole, len(prompt), sequence.logprobs)
+
+    def assert_all_given_back(self):
+        pool = self.scheduler.pool
+        assert (pool.held, pool.free + pool.cached) == (0, pool.total)
+        assert sorted(self.scheduler.free_slots) == list(range(self.capacity.slots))
+
+    def _check_accounts(self):
+        """Exactly the blocks and slots of seats and of steps in flight are taken."""
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        users = [*scheduler.running.values(), *(s for step in self.in_flight for s in step.spans)]
+        assert pool.held == len({block for user in users for block in user.blocks})
+        assert pool.held + pool.cached + pool.free == pool.total
+        slots = [*{user.slot for user in users}, *scheduler.free_slots]
+        assert sorted(slots) == list(range(self.capacity.slots))
