@@ -10,7 +10,8 @@ from headrace.api.errors import ApiError
 from headrace.api.logs import log
 
 if TYPE_CHECKING:
-    from headrace.engine import AsyncEngine, Prompt
+    from headrace import AsyncEngine
+    from headrace.admission import Prompt
     from headrace.stream import Stream
 
 

@@ -90,7 +90,9 @@ class ChoiceRenderer:
         if request.return_token_ids:
             piece.prompt_token_ids = self._prompt_token_ids
         if (count := request.prompt_logprobs) is not None:
-            piece.prompt_logprobs = [record and _by_token_id(record, count) for record in records]
+            piece.prompt_logprobs = [
+                None if record is None else _by_token_id(record, count) for record in records
+            ]
         if not request.echo:
             return
         prompt_text = self._prompt_text()

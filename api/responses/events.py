@@ -30,7 +30,7 @@ class ResponseEvents:
         self._next_number = 0
 
     def start(self) -> Iterator[Json]:
-        response = {**self._header, "status": "in_progress", "output": [], "usage": None}
+        response: Json = {**self._header, "status": "in_progress", "output": [], "usage": None}
         yield self._numbered({"type": "response.created", "response": response})
         yield self._numbered({"type": "response.in_progress", "response": response})
         yield from map(self._numbered, self._message.open())
