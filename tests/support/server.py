@@ -1,21 +1,25 @@
-"""A real `headrace serve` process, and checks on what it sends."""
+"""Real servers, in a process of their own or in the test's, and checks on what they send."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from openai.types.responses.responses_server_event import ResponsesServerEvent
 from pydantic import TypeAdapter
 
+from headrace.api.app import listening
+from headrace.api.served_model import ServedModel
+
 HEADRACE = str(Path(sys.executable).with_name("headrace"))
 LAST_EVENTS = {"response.completed", "response.incomplete", "response.failed", "error"}
+PATIENCE_SECONDS = 200
+"""Ends a hang where pytest's own timeout does not apply."""
 
 _server_event = TypeAdapter(ResponsesServerEvent)
 
@@ -24,7 +28,7 @@ class Server:
     def __init__(self, process, log_path):
         self.process = process
         self._log_path = log_path
-        self.url = self.wait_for_log(r"listening +url=(\S+)")[1]
+        self.url = self.wait_for_log(r"listening +url=(\S+) ")[1]
         self.base_url = f"{self.url}/v1"
 
     @property
@@ -32,22 +36,24 @@ class Server:
         return self._log_path.read_text()
 
     def wait_for_log(self, pattern):
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             has_exited = self.process.poll() is not None
             if found := re.search(pattern, self.log):
                 return found
             assert not has_exited, self.log
+            assert time.monotonic() < deadline, self.log
             time.sleep(0.02)
 
     def wait_ready(self):
-        self.wait_for_log(r"\] ready ")
+        return self.wait_for_log(r"\] (ready .*)\n")[1]
 
     def request(self, path, body=None, method=None):
         """The status, headers and bytes of the reply. Unlike the SDK, it sends any body."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, method=method)
         try:
-            reply = urllib.request.urlopen(request)
+            reply = urllib.request.urlopen(request, timeout=PATIENCE_SECONDS)
         except urllib.error.HTTPError as error:
             reply = error
         with reply:
@@ -55,18 +61,27 @@ class Server:
 
 
 @contextmanager
-def run_server(folder, model, *flags):
+def run_server(folder, model, *flags, command=(HEADRACE,)):
     """Start a server on a free port. It is listening, but may still be loading."""
     log_path = folder / "server.log"
     with log_path.open("w") as log:
         process = subprocess.Popen(
-            [HEADRACE, "serve", os.fspath(model), "--port", "0", *flags], stderr=log
+            [*command, "serve", model, "--port", "0", *flags], stderr=log, cwd=folder
         )
     try:
         yield Server(process, log_path)
     finally:
         process.kill()
         process.wait()
+
+
+@asynccontextmanager
+async def serving(engine):
+    """Serve an open engine from this process, and give the URL."""
+    served = ServedModel(engine.model)
+    served.attach(engine)
+    async with listening(served, "127.0.0.1", 0) as url:
+        yield url
 
 
 def strict_json(data):
@@ -90,6 +105,13 @@ def read_until(socket, types=LAST_EVENTS):
     events = [next_event(socket)]
     while events[-1].type not in types:
         events.append(next_event(socket))
+    return events
+
+
+async def async_read_until(socket, types=LAST_EVENTS):
+    events = [checked_event(await socket.recv_bytes())]
+    while events[-1].type not in types:
+        events.append(checked_event(await socket.recv_bytes()))
     return events
 
 
