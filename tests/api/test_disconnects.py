@@ -8,10 +8,8 @@ import anyio
 import pytest
 
 from headrace import AsyncEngine
-from headrace.api.app import listening
-from headrace.api.served_model import ServedModel
 from tests.support import SMOLLM
-from tests.support.server import LAST_EVENTS, checked_event
+from tests.support.server import LAST_EVENTS, checked_event, serving
 
 pytestmark = pytest.mark.anyio
 
@@ -26,17 +24,16 @@ async def engine():
 
 @pytest.fixture(scope="module")
 async def url(engine):
-    served = ServedModel(SMOLLM)
-    served.attach(engine)
-    async with listening(served, "127.0.0.1", 0) as url:
+    async with serving(engine) as url:
         yield url
 
 
 async def wait_for(engine, running, waiting):
-    # Far less than an endless request takes to fill the context.
-    with anyio.fail_after(20):
-        while (engine.stats().running, engine.stats().waiting) != (running, waiting):
-            await anyio.sleep(0.005)
+    # An endless request that is not aborted ends too, but only once it has filled the context.
+    last_step = engine.stats().steps + engine.context_length // 16
+    while (engine.stats().running, engine.stats().waiting) != (running, waiting):
+        assert engine.stats().steps < last_step
+        await anyio.sleep(0.005)
 
 
 @asynccontextmanager

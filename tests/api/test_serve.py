@@ -1,26 +1,71 @@
 """How the server process starts and ends."""
 
+import os
 import signal
 import subprocess
+import sys
 
 import openai
 import pytest
 from websockets.exceptions import ConnectionClosedOK
 
+from headrace.model.files import find_model
 from tests.support import SMOLLM
 from tests.support.server import HEADRACE, read_until, run_server, strict_json
 
 ENDLESS = {"type": "response.create", "prompt": "Once", "ignore_eos": True}
 
+# `headrace`, with a device that breaks when it is first given a step.
+WITH_BROKEN_DEVICE = """
+from headrace.api.cli import main
+from headrace.backends.cpu.device import CpuDevice
 
-def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams_properly(tmp_path):
+def enqueue_forward(self, step):
+    raise OSError("the device is gone")
+
+CpuDevice.enqueue_forward = enqueue_forward
+main()
+"""
+
+
+class HeldModel:
+    """A model's folder whose config.json is a pipe, so that loading waits for `release`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._original = find_model(SMOLLM, None, lambda _: None)
+        folder.mkdir()
+        os.mkfifo(folder / "config.json")
+        for path in self._original.iterdir():
+            if path.name != "config.json":
+                (folder / path.name).symlink_to(path)
+
+    def release(self):
+        config, original = self.folder / "config.json", self._original / "config.json"
+        with config.open("wb") as pipe:
+            config.unlink()
+            config.symlink_to(original)
+            pipe.write(original.read_bytes())
+
+
+@pytest.fixture
+def held_model(tmp_path):
+    return HeldModel(tmp_path / "model")
+
+
+def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams_properly(
+    tmp_path, held_model
+):
     flags = ["--served-model-name", "smol", "--context-length", "4096", "--no-overlap"]
-    with run_server(tmp_path, SMOLLM, *flags) as server:
+    with run_server(tmp_path, held_model.folder, *flags) as server:
         assert server.request("/health")[0] == 503
         status, _, data = server.request("/v1/completions", {"prompt": "Once"})
         assert (status, strict_json(data)["error"]["type"]) == (503, "server_error")
+        held_model.release()
         server.wait_ready()
         assert server.request("/health")[0] == 200
+        assert server.url.startswith("http://127.0.0.1:")
+        assert "] load " in server.log
 
         client = openai.OpenAI(base_url=server.base_url, api_key="unused")
         assert [(model.id, model.max_model_len) for model in client.models.list()] == [
@@ -47,12 +92,24 @@ def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams_properly(t
         assert "Traceback" not in server.log
 
 
-def test_ctrl_c_during_loading_exits_without_finishing_it(tmp_path):
-    with run_server(tmp_path, SMOLLM) as server:
+def test_ctrl_c_during_loading_exits_without_finishing_it(tmp_path, held_model):
+    with run_server(tmp_path, held_model.folder) as server:
         server.process.send_signal(signal.SIGINT)
 
         assert server.process.wait() == 130
         assert len(server.log.splitlines()) == 1
+
+
+def test_a_failed_engine_tells_its_client_and_ends_the_process(tmp_path, tiny_llama):
+    command = [sys.executable, "-c", WITH_BROKEN_DEVICE]
+    with run_server(tmp_path, tiny_llama, "--device", "cpu", command=command) as server:
+        server.wait_ready()
+
+        status, _, data = server.request("/v1/completions", {"prompt": "Once"})
+
+        assert (status, strict_json(data)["error"]["code"]) == (503, "engine_unavailable")
+        assert server.process.wait() == 1
+        assert "OSError: the device is gone" in server.log
 
 
 def test_a_busy_port_fails_with_one_line(server):

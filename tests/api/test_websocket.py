@@ -1,13 +1,11 @@
 import itertools
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from websockets.exceptions import ConnectionClosedError
 
 from headrace.api import limits
 from tests.support import SMOLLM
-from tests.support.server import LAST_EVENTS, checked_event, deltas_of, next_event, read_until
+from tests.support.server import LAST_EVENTS, async_read_until, deltas_of, next_event, read_until
 
 pytestmark = pytest.mark.anyio
 
@@ -61,8 +59,7 @@ async def test_the_async_sdk_streams_and_settings_come_back(async_client):
         await socket.response.create(
             input=QUESTION, tools=[], store=False, stream=True, user="me", top_p=None, **settings
         )
-        while (event := checked_event(await socket.recv_bytes())).type not in LAST_EVENTS:
-            pass
+        *_, event = await async_read_until(socket)
 
     response = event.response
     assert event.type == "response.incomplete"
@@ -253,7 +250,8 @@ def test_a_message_with_no_usable_lane_is_refused_without_one(socket):
     assert respond(socket, SHORT)[-1].response.usage.output_tokens == 3
 
 
-def test_the_example_prints_a_reply(server):
-    example = Path(__file__).parents[2] / "examples" / "stream_over_websocket.py"
-    printed = subprocess.check_output([sys.executable, example, server.base_url], text=True)
-    assert "Paris" in printed
+def test_a_message_over_the_limit_closes_the_socket(socket):
+    with pytest.raises(ConnectionClosedError) as closed:  # noqa: PT012
+        socket.send_raw(" " * (limits.MAX_BODY_BYTES + 1))
+        socket.recv()
+    assert closed.value.rcvd.code == 1009
