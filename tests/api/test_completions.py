@@ -86,6 +86,23 @@ def test_streamed_pieces_join_to_the_whole_reply(server, complete):
         assert reasons == [None] * (len(pieces) - 1) + [choice.finish_reason]
 
 
+def test_the_sdk_streams_a_token_id_prompt_with_usage_last(client, complete, hf_tokenizer):
+    whole = complete(return_token_ids=True)
+
+    *chunks, last = client.completions.create(
+        model=SMOLLM,
+        **GREEDY | {"prompt": hf_tokenizer.encode(FRANCE)},
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"return_token_ids": True},
+    )
+
+    pieces = [chunk.choices[0] for chunk in chunks]
+    assert "".join(piece.text for piece in pieces) == whole.choices[0].text
+    assert [token for piece in pieces for token in piece.token_ids] == whole.choices[0].token_ids
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+
 def test_a_stream_has_no_usage_chunk_unless_asked(server):
     assert all(chunk["choices"] and "usage" not in chunk for chunk in stream_chunks(server))
 

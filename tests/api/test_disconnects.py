@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import anyio
 import pytest
+from openai import AsyncOpenAI
 
 from headrace import AsyncEngine
 from tests.support import SMOLLM
@@ -66,6 +67,19 @@ async def test_a_dropped_connection_aborts_its_request_queued_or_running(engine,
             await wait_for(engine, running=1, waiting=1)
         await wait_for(engine, running=1, waiting=0)
     await wait_for(engine, running=0, waiting=0)
+
+
+async def test_leaving_the_sdks_stream_aborts_every_choice_of_a_batch(engine, url):
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as sdk:
+        async with await sdk.completions.create(
+            model=SMOLLM,
+            prompt=["Once", "Twice"],
+            n=2,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        ):
+            await wait_for(engine, running=1, waiting=3)
+        await wait_for(engine, running=0, waiting=0)
 
 
 async def test_closing_a_socket_aborts_every_lane(engine, url):

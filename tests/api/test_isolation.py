@@ -4,6 +4,7 @@ import math
 
 import aiohttp
 import anyio
+import msgspec
 import openai
 import pytest
 import torch
@@ -100,6 +101,14 @@ async def test_an_unread_event_stream_pauses_alone_and_loses_nothing(engine, url
     assert received == [alone.token_ids] * CHOICES
 
 
+class Event(msgspec.Struct):
+    """Skips the megabytes of logprobs, which are only there to fill the buffers."""
+
+    type: str
+    stream_id: str
+    token_ids: list[int] = []
+
+
 async def test_an_unread_socket_pauses_alone_and_loses_nothing(engine, url, sdk):
     create = HUGE | {"type": "response.create", "max_output_tokens": TOKENS, "top_logprobs": 20}
     received = {str(lane): [] for lane in range(CHOICES // 2)}
@@ -107,9 +116,10 @@ async def test_an_unread_socket_pauses_alone_and_loses_nothing(engine, url, sdk)
         for lane in received:
             await socket.send_json(create | {"stream_id": lane})
         await wait_until_others_are_paused(engine, sdk)
+        decode = msgspec.json.Decoder(Event).decode
         for _ in received:
-            while (event := await socket.receive_json())["type"] not in LAST_EVENTS:
-                received[event["stream_id"]] += event.get("token_ids", [])
+            while (event := decode(await socket.receive_str())).type not in LAST_EVENTS:
+                received[event.stream_id] += event.token_ids
 
     [alone] = (await complete(sdk, max_tokens=TOKENS, return_token_ids=True)).choices
     assert list(received.values()) == [alone.token_ids] * len(received)

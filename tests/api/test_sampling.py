@@ -1,5 +1,8 @@
 """Each sampling field does on the wire what it does in the library."""
 
+import json
+import shutil
+
 import pytest
 from openai import AsyncOpenAI
 
@@ -62,7 +65,7 @@ async def from_completions(sdk, fields):
 
 async def from_websocket(sdk, fields):
     request = {"type": "response.create", "prompt": PROMPT, "top_logprobs": 1, **fields}
-    request |= {"max_output_tokens": request.pop("max_tokens"), "return_token_ids": True}
+    request |= {"max_output_tokens": request.pop("max_tokens", None), "return_token_ids": True}
     async with sdk.responses.connect() as socket:
         await socket.send(request)
         deltas = deltas_of(await async_read_until(socket))
@@ -81,3 +84,45 @@ async def test_a_field_reaches_the_engine_from_both_routes(engine, sdk, name, va
     assert expected != await from_library(engine, base)
     assert await from_completions(sdk, fields) == expected
     assert await from_websocket(sdk, fields) == expected
+
+
+async def test_choices_and_their_alternatives_equal_the_librarys(engine, sdk):
+    fields = PLAIN | {"n": 3, "logprobs": 4, "prompt_logprobs": 0}
+    expected = await engine.generate(PROMPT, SamplingParams(**fields))
+
+    body = fields | {"return_tokens_as_token_ids": True}
+    reply = await sdk.completions.create(model=None, prompt=PROMPT, extra_body=body)
+
+    assert len({choice.text for choice in reply.choices}) == 3
+    for choice, own in zip(reply.choices, expected.choices, strict=True):
+        assert choice.logprobs.top_logprobs == [
+            {f"token_id:{each.token_id}": each.logprob for each in (record, *record.top)}
+            for record in own.logprobs
+        ]
+        assert choice.prompt_logprobs[1:] == [
+            {
+                str(each.token_id): {
+                    "logprob": each.logprob,
+                    "rank": each.rank,
+                    "decoded_token": None,
+                }
+            }
+            for each in own.prompt_logprobs[1:]
+        ]
+
+
+async def test_unset_fields_come_from_the_generation_config(engine, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    settings = {"temperature": 0.4, "top_k": 5}
+    config = settings | {"do_sample": True, "max_new_tokens": 12}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    unset = {"seed": 1, "ignore_eos": True, "processed_logprobs": True}
+    expected = await from_library(engine, unset | settings | {"max_tokens": 12})
+
+    async with (
+        AsyncEngine(folder, device="cpu") as configured,
+        serving(configured) as url,
+        AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as sdk,
+    ):
+        assert await from_completions(sdk, unset) == expected
+        assert await from_websocket(sdk, unset) == expected

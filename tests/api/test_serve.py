@@ -53,9 +53,7 @@ def held_model(tmp_path):
     return HeldModel(tmp_path / "model")
 
 
-def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams_properly(
-    tmp_path, held_model
-):
+def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams(tmp_path, held_model):
     flags = ["--served-model-name", "smol", "--context-length", "4096", "--no-overlap"]
     with run_server(tmp_path, held_model.folder, *flags) as server:
         assert server.request("/health")[0] == 503

@@ -1,7 +1,9 @@
 import itertools
+import struct
 
 import pytest
 from websockets.exceptions import ConnectionClosedError
+from websockets.sync.client import connect
 
 from headrace.api import limits
 from tests.support import SMOLLM
@@ -170,6 +172,19 @@ def test_other_lanes_answer_and_fail_while_one_runs_until_cancelled(socket):
     assert cancelled.output_text == "".join(long_deltas)
 
 
+def test_lanes_that_run_together_each_get_a_whole_response_of_their_own(socket):
+    questions = {"france": QUESTION, "japan": "What is the capital of Japan?"}
+    for lane, question in questions.items():
+        socket.response.create(stream_id=lane, input=question, temperature=0, max_output_tokens=8)
+
+    mixed = read_responses(socket, len(questions))
+
+    for lane, capital in (("france", "Paris"), ("japan", "Tokyo")):
+        events = [event for event in mixed if event.stream_id == lane]
+        assert [event.sequence_number for event in events] == list(range(len(events)))
+        assert capital in "".join(event.delta for event in deltas_of(events))
+
+
 def test_a_cancel_without_an_id_ends_all_that_its_lane_runs_and_queues(socket):
     for _ in range(2):
         socket.send(ENDLESS | {"stream_id": "a"})
@@ -250,8 +265,11 @@ def test_a_message_with_no_usable_lane_is_refused_without_one(socket):
     assert respond(socket, SHORT)[-1].response.usage.output_tokens == 3
 
 
-def test_a_message_over_the_limit_closes_the_socket(socket):
-    with pytest.raises(ConnectionClosedError) as closed:  # noqa: PT012
-        socket.send_raw(" " * (limits.MAX_BODY_BYTES + 1))
-        socket.recv()
+def test_a_message_over_the_limit_closes_the_socket(server):
+    # Only a frame's header: bytes left unread would reset the connection and lose the close code.
+    header = struct.pack("!BBQ4x", 0x81, 0x80 | 127, limits.MAX_BODY_BYTES + 1)
+    with connect(server.base_url.replace("http", "ws") + "/responses") as connection:
+        connection.socket.sendall(header)
+        with pytest.raises(ConnectionClosedError) as closed:
+            connection.recv()
     assert closed.value.rcvd.code == 1009
