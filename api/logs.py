@@ -59,10 +59,13 @@ class ProgressLines:
         self._logged_at = 0.0
 
     def update(self, progress: Progress) -> None:
+        done_mb, total_mb = progress.done // 10**6, progress.total // 10**6
+        if not total_mb:
+            return  # A download knows only its small files at first.
         now = time.monotonic()
         if progress.phase != self._phase or now - self._logged_at >= PROGRESS_LOG_SECONDS:
             self._phase, self._logged_at = progress.phase, now
-            log.info(progress.phase, done_mb=progress.done // 10**6, of=progress.total // 10**6)
+            log.info(progress.phase, done_mb=done_mb, total_mb=total_mb)
 
     def close(self) -> None:
         """Every line is already complete."""

@@ -22,7 +22,10 @@ def test_a_terminal_gets_a_full_bar_for_each_phase(capsys):
 def test_a_file_gets_occasional_lines():
     lines = ProgressLines()
     with capture_logs() as logged:
-        for progress in START_UP:
+        for progress in [Progress("download", 800, 900), *START_UP]:
             lines.update(progress)
 
-    assert [entry["event"] for entry in logged] == ["download", "load"]
+    assert [(entry["event"], entry["total_mb"]) for entry in logged] == [
+        ("download", 100),
+        ("load", 100),
+    ]
