@@ -109,7 +109,8 @@ class Pipeline:
                 self._count(step, landed)
             self._room.release()
             self._changed.set()
-            await checkpoint()  # Feeding the device comes before making text.
+            # Planning starts before the text is made, while the step in flight occupies the device.
+            await checkpoint()
             started = time.monotonic()
             with self._timing("output"):
                 for chunk in chunks:

@@ -1,13 +1,16 @@
 """A model without weights that shows any mistake in its inputs, and a device that is a clock."""
 
+import asyncio
 import math
 import time
 from collections import deque
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import anyio
 from anyio.lowlevel import checkpoint
 
+from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.device import Landed
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.sampler.rows import DRAW, NO_LOGPROBS, Samples, Scores
@@ -205,3 +208,39 @@ async def until(condition):
     with anyio.fail_after(30):
         while not condition():
             await anyio.sleep(0.001)
+
+
+async def until_still(pipeline=None):
+    """Turn the loop until no step lands any more. With no timers set, all tasks then wait."""
+    steps = -1
+    while steps != (steps := pipeline.stats().steps if pipeline else 0):
+        for _ in range(20):
+            await checkpoint()
+
+
+async def until_idle(engine):
+    """Wait for the last steps to land, which must give every block back."""
+    await until(lambda: not engine.stats().held_blocks)
+    stats = engine.stats()
+    assert (stats.running, stats.waiting) == (0, 0)
+    assert stats.free_blocks + stats.cached_blocks == stats.total_blocks
+
+
+async def together(engine, requests):
+    """Results from an idle CPU engine, on which no step lands until all have arrived, in order."""
+    all_arrived, receive, tasks = anyio.Event(), CpuDevice.receive, []
+
+    async def held_receive(device):
+        await all_arrived.wait()
+        return await receive(device)
+
+    def sequences():
+        return engine.stats().running + engine.stats().waiting
+
+    with patch.object(CpuDevice, "receive", held_receive):
+        for request in requests:
+            before = sequences()
+            tasks.append(asyncio.create_task(engine.generate(*request)))
+            await until(lambda before=before: sequences() > before or tasks[-1].done())
+        all_arrived.set()
+    return await asyncio.gather(*tasks)

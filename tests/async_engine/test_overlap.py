@@ -1,0 +1,84 @@
+"""The native CPU device goes on working while the host makes text."""
+
+import select
+import time
+
+import pytest
+
+from headrace import AsyncEngine, SamplingParams
+from headrace.backends.cpu.device import CpuDevice
+from headrace.text.stream import TextStream
+from tests.support import SMOLLM
+
+pytestmark = pytest.mark.anyio
+
+TOKENS = 12
+PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 1.0}
+
+
+class Gate:
+    """Holds the text work of each step, and with it the loop, until the next sample is done."""
+
+    def __init__(self, monkeypatch):
+        self.queued = 0
+        self.next_sample_done = []
+        self.held = []
+        self.landed = []
+        enqueue_sample, receive, push = CpuDevice.enqueue_sample, CpuDevice.receive, TextStream.push
+
+        def counting_sample(device, *args):
+            self.queued += 1
+            self.doorbell = device._queue.doorbell
+            enqueue_sample(device, *args)
+
+        async def noting_receive(device):
+            self.landed.append(await receive(device))
+            return self.landed[-1]
+
+        def held_push(*args):
+            self._hold()
+            return push(*args)
+
+        monkeypatch.setattr(CpuDevice, "enqueue_sample", counting_sample)
+        monkeypatch.setattr(CpuDevice, "receive", noting_receive)
+        monkeypatch.setattr(TextStream, "push", held_push)
+
+    def _hold(self):
+        started = time.monotonic()
+        # A sample that is not queued by now never will be, for the loop stands still.
+        patience = 30 if self.queued > len(self.landed) else 0.005
+        self.next_sample_done.append(bool(select.select([self.doorbell], [], [], patience)[0]))
+        self.held.append((started, time.monotonic()))
+
+
+async def generate(model, fields, **options):
+    params = SamplingParams(seed=1, max_tokens=TOKENS, ignore_eos=True, **fields)
+    async with AsyncEngine(model, device="cpu", **options) as engine:
+        assert engine.device.startswith("cpu (")
+        await engine.generate("hello world", params)
+        return engine.stats().stage_seconds
+
+
+@pytest.mark.parametrize("fields", [{}, PENALTIES], ids=["plain", "penalised"])
+async def test_a_sample_finishes_while_the_text_before_it_is_held(tiny_llama, monkeypatch, fields):
+    gate = Gate(monkeypatch)
+    await generate(tiny_llama, fields, threads=1)
+    assert gate.next_sample_done == [True] * (TOKENS - 1) + [False]
+
+
+@pytest.mark.parametrize("fields", [{}, PENALTIES], ids=["plain", "penalised"])
+async def test_without_overlap_no_step_starts_until_the_text_is_made(
+    tiny_llama, monkeypatch, fields
+):
+    gate = Gate(monkeypatch)
+    seconds = await generate(tiny_llama, fields, threads=1, overlap=False)
+    assert gate.next_sample_done == [False] * TOKENS
+    for (_, released), following in zip(gate.held, gate.landed[1:], strict=False):
+        assert following.started >= released
+    assert seconds.overlapped == 0
+
+
+async def test_stage_timings_show_the_overlap_on_a_real_model():
+    seconds = await generate(SMOLLM, {})
+    assert 0 < seconds.overlapped <= min(seconds.output, seconds.device)
+    assert min(seconds.schedule, seconds.forward, seconds.sample) > 0

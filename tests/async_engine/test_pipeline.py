@@ -1,0 +1,96 @@
+"""The four stages, on a device that is a clock."""
+
+import itertools
+from collections import defaultdict
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from headrace.pipeline import Pipeline
+from headrace.sequence import TokenSequence
+from tests.support.fake_device import FakeDevice, until, until_still
+from tests.support.scheduler_driver import prompt_of
+
+pytestmark = pytest.mark.anyio
+
+
+@asynccontextmanager
+async def running(pipeline):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(pipeline.run)
+        yield pipeline
+        tasks.cancel_scope.cancel()
+
+
+async def generate_three(pipeline, device):
+    sequences = [TokenSequence(key, list(prompt_of(30, key)), 8 + key) for key in range(3)]
+    heard = defaultdict(list)
+    async with running(pipeline):
+        for sequence in sequences:
+            pipeline.add(sequence, lambda chunk: heard[chunk.key].append(chunk))
+        await until(lambda: sum(bool(chunks[-1].end) for chunks in heard.values()) == 3)
+    for sequence in sequences:
+        tokens = [chunk.token_id for chunk in heard[sequence.key]]
+        assert tokens == device.model.output_alone(sequence)
+
+
+class DawdlingPipeline(Pipeline):
+    async def _sample(self, inbox, outbox):
+        class SlowInbox:
+            def __aiter__(self):
+                return self
+
+            async def __anext__(self):
+                step = await inbox.receive()
+                await until_still()  # Forward gets every chance to run ahead.
+                return step
+
+        await super()._sample(SlowInbox(), outbox)
+
+
+async def test_forward_waits_for_a_sample_stage_that_dawdles():
+    device = FakeDevice()
+    await generate_three(DawdlingPipeline(device), device)
+    steps = [step for kind, step in device.calls if kind == "forward"]
+    assert device.calls == [(kind, step) for step in steps for kind in ("forward", "sample")]
+
+
+@pytest.mark.parametrize(("overlap", "in_flight"), [(True, 2), (False, 1)])
+async def test_steps_in_flight_are_limited_and_the_tokens_the_same(overlap, in_flight):
+    device = FakeDevice(step_seconds=0.001)
+    await generate_three(Pipeline(device, overlap=overlap), device)
+    assert device.most_in_flight == in_flight
+
+
+@pytest.mark.parametrize(("overlap", "in_flight"), [(True, 2), (False, 1)])
+async def test_each_step_that_lands_makes_room_for_exactly_one_more(overlap, in_flight):
+    device = FakeDevice()
+    device.hold()
+    async with running(Pipeline(device, overlap=overlap)) as pipeline:
+        pipeline.add(TokenSequence(0, [5, 6], 20), lambda _: None)
+        for landed in range(4):
+            await until_still(pipeline)
+            assert (pipeline.stats().steps, len(device.calls)) == (landed, 2 * (landed + in_flight))
+            device.hold(after=1)
+
+
+async def test_an_idle_pipeline_sleeps_until_work_arrives():
+    device = FakeDevice()
+    async with running(Pipeline(device)) as pipeline:
+        with anyio.fail_after(30):
+            await anyio.wait_all_tasks_blocked()
+        assert not device.calls
+        pipeline.add(TokenSequence(0, [5, 6], 3), lambda _: None)
+        await until(lambda: pipeline.stats().steps == 3)
+        assert pipeline.stats().computed_tokens == 4
+
+
+async def test_a_sequence_removed_by_a_neighbours_receiver_hears_no_more_of_that_step():
+    first, second = TokenSequence(0, [5], 5), TokenSequence(1, [6], 5)
+    heard, calls = [], itertools.count()
+    async with running(Pipeline(FakeDevice())) as pipeline:
+        pipeline.add(first, lambda _: next(calls) == 2 and pipeline.remove(second))
+        pipeline.add(second, heard.append)
+        await until(lambda: pipeline.stats().steps == 5)
+    assert (len(heard), len(second.tokens)) == (2, 1 + 3)
