@@ -48,26 +48,28 @@ class Choice:
                 self._prompt_logprobs.append(self._logprob(token_id, scores))
         if chunk.token_id is not None:
             self._generated += 1
-            self.unread_ids.append(chunk.token_id)
-            if chunk.scores and self._unread_logprobs is not None:
-                self._unread_logprobs.append(self._logprob(chunk.token_id, chunk.scores))
-            if chunk.end == "stop":
-                return self.finish("stop", chunk.token_id)
-            if self._text:
+            # What can raise comes first, so that ids, logprobs and text stay in step.
+            logprob = self._logprob(chunk.token_id, chunk.scores) if chunk.scores else None
+            if self._text and chunk.end != "stop":
                 may_stop = self._generated > self.sequence.min_tokens
                 self._unread_text.append(self._text.push(chunk.token_id, may_stop))
-                if self._text.stopped_at is not None:
-                    return self.finish("stop")
+            self.unread_ids.append(chunk.token_id)
+            if logprob and self._unread_logprobs is not None:
+                self._unread_logprobs.append(logprob)
+            if chunk.end == "stop":
+                return self.finish("stop", chunk.token_id)
+            if self._text and self._text.stopped_at is not None:
+                return self.finish("stop")
         if chunk.end == "length":
             self.finish("length")
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
-        self.finish_reason, self._stop_reason = reason, stop_reason
         if self._text:
             self._unread_text.append(self._text.flush())
             # The mark for an unfinished character can complete a stop string too.
             if self._text.stopped_at is not None and reason != "abort":
-                self.finish_reason, self._stop_reason = "stop", self._text.stopped_at
+                reason, stop_reason = "stop", self._text.stopped_at
+        self.finish_reason, self._stop_reason = reason, stop_reason
 
     def take_unread(self) -> Delta:
         delta = Delta(
@@ -91,7 +93,8 @@ class Choice:
             Logprob(other, logprob, values.index(logprob) + 1, *self._label(other))
             for other, logprob in scores.top
         )
-        return Logprob(token_id, scores.logprob, scores.rank, *self._label(token_id), top)
+        token, token_bytes = self._label(token_id)
+        return Logprob(token_id, scores.logprob, scores.rank, token, token_bytes, top)
 
     def _label(self, token_id: int) -> tuple[str, bytes] | tuple[None, None]:
         return self._labeller.label(token_id) if self._labeller else (None, None)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Self
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from headrace.choice import Choice
 from headrace.errors import GenerationError
@@ -42,13 +43,19 @@ class Stream:
     def abort(self) -> None:
         """Stop generating. Each unfinished choice gives one last delta, finished by "abort"."""
         for choice in list(self._generating):
-            choice.finish("abort")
+            try:
+                choice.finish("abort")
+            except Exception as error:
+                return self._fail(_text_error(error))
             self._publish(choice)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
+        if self._readable:
+            # The loop gets a turn at every read, before the delta is taken so that none is lost.
+            await checkpoint()
         while not self._readable:
             if self._error:
                 raise self._error
@@ -66,7 +73,10 @@ class Stream:
         if chunk.end == "error":
             reason = "the model's logits are not finite, or the settings allow no token at all"
             return self._fail(GenerationError(reason))
-        choice.accept(chunk)
+        try:
+            choice.accept(chunk)
+        except Exception as error:  # This runs in the output stage, which all requests share.
+            return self._fail(_text_error(error))
         if choice.unread_ids or choice.finish_reason:
             self._publish(choice)
 
@@ -91,3 +101,9 @@ class Stream:
         if self._arrived:
             self._arrived.set()
             self._arrived = None
+
+
+def _text_error(cause: Exception) -> GenerationError:
+    error = GenerationError(f"the output could not be turned into text: {cause!r}")
+    error.__cause__ = cause
+    return error
