@@ -14,6 +14,9 @@ from headrace.sequence import TokenSequence
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
+MAX_CHARACTERS_PER_TOKEN = 128
+"""Only a vocabulary's few longest tokens come near this. Prose averages about four."""
+
 _keys = itertools.count()
 
 
@@ -57,7 +60,29 @@ def _tokenize(model: LoadedModel, prompt: Any) -> tuple[str, list[int]]:
     param = "messages" if is_chat else "prompt"
     if not model.tokenizer:
         raise InvalidRequest(f"{param} must be token ids, as no tokenizer is loaded", param)
+    # Tokenizing cannot be interrupted, and megabytes of text take seconds.
+    length = _characters(prompt)
+    if length > (limit := model.context_length * MAX_CHARACTERS_PER_TOKEN):
+        raise InvalidRequest(
+            f"{param} is {length} characters long, and no more than {limit} "
+            f"are read for {model.context}",
+            param,
+        )
     return param, (model.tokenizer.encode_chat if is_chat else model.tokenizer.encode)(prompt)
+
+
+def _characters(prompt: str | Sequence[object]) -> int:
+    """Messages are not checked yet, so whatever is not text counts for nothing."""
+    if isinstance(prompt, str):
+        return len(prompt)
+    texts = []
+    for message in prompt:
+        content = message.get("content") if isinstance(message, Mapping) else None
+        if isinstance(content, list | tuple):
+            texts += [part.get("text") for part in content if isinstance(part, Mapping)]
+        else:
+            texts.append(content)
+    return sum(len(text) for text in texts if isinstance(text, str))
 
 
 def _output_limit(
