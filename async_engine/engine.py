@@ -159,7 +159,13 @@ async def _run(running: _Running) -> None:
         for stream in running.streams:
             stream._fail(_stop_error(running))
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(running.model.device.close)
+            try:
+                await anyio.to_thread.run_sync(running.model.device.close)
+            except Exception as error:
+                if running.failure is None:
+                    raise
+                # A device that has failed may well fail to close, and the caller is still running.
+                running.failure.add_note(f"closing the device then failed too: {error!r}")
 
 
 def _check_alive(running: _Running) -> None:
