@@ -1,0 +1,102 @@
+"""On the native CPU device, nothing but the request decides its tokens and their logprobs."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from headrace import AsyncEngine, SamplingParams
+from headrace.backends.cpu.recorder import kv_block_bytes
+from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
+from headrace.model.config import read_config
+from headrace.model.files import find_model
+from tests.support import SMOLLM
+from tests.support.fake_device import together
+
+pytestmark = pytest.mark.anyio
+
+PROMPT_LENGTHS = (17, 21, 30, 35)
+GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=2)
+SEEDED = replace(GREEDY, temperature=0.9, top_p=0.95, top_k=100, seed=7)
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 1.0}
+PARAMS = (GREEDY, SEEDED, replace(GREEDY, **PENALTIES), replace(SEEDED, **PENALTIES))
+REQUESTS = [
+    (random.Random(length).choices(range(3, 350), k=length), params)
+    for length, params in zip(PROMPT_LENGTHS, PARAMS, strict=True)
+]
+
+
+@pytest.fixture(scope="module", params=["tiny", "real"])
+def model(request, tiny_llama):
+    return str(tiny_llama) if request.param == "tiny" else SMOLLM
+
+
+@pytest.fixture(scope="module")
+async def engine(model):
+    async with open_engine(model) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+async def alone(engine):
+    assert engine.device.startswith("cpu (")
+    results = [await engine.generate(*request) for request in REQUESTS]
+    assert all(len(set(result.token_ids)) > 1 for result in results)
+    assert not any(result.usage.cached_tokens for result in results)
+    return outcomes(results)
+
+
+def open_engine(model, **options):
+    # Threads that wait for each other cost a tiny model more than they give it.
+    threads = None if model == SMOLLM else 1
+    return AsyncEngine(model, device="cpu", **{"threads": threads} | options)
+
+
+def outcomes(results):
+    """Logprobs too, since they show a changed bit long before a token does."""
+    return [(result.token_ids, result.text, result.logprobs) for result in results]
+
+
+async def test_in_a_crowd(engine, alone):
+    strangers = [([9] * length, SamplingParams(max_tokens=length)) for length in (1, 5, 12)]
+    uncached = [(prompt, replace(params, cache_salt="crowd")) for prompt, params in REQUESTS]
+    steps = engine.stats().steps
+    results = await together(engine, strangers + uncached)
+    assert engine.stats().steps - steps < len(REQUESTS) * GREEDY.max_tokens
+    assert outcomes(results[len(strangers) :]) == alone
+
+
+async def test_from_the_prefix_cache(engine, alone):
+    results = await together(engine, REQUESTS)
+    assert [result.usage.cached_tokens for result in results] == [16, 16, 16, 32]
+    assert outcomes(results) == alone
+
+
+async def test_after_preemption(model, alone):
+    block_bytes = kv_block_bytes(read_config(find_model(model, None, lambda _: None), None))
+    async with open_engine(model, kv_cache_bytes=5 * block_bytes) as engine:
+        for request, wanted in zip(REQUESTS, alone, strict=True):
+            # The two prompts fill the pool, and the elder wants another block 8 tokens later.
+            room = BLOCK_SIZE * (5 - blocks_for(len(request[0])))
+            elder = ([9] * (room - 8), replace(GREEDY, max_tokens=12))
+            preemptions = engine.stats().preemptions
+            _, result = await together(engine, [elder, request])
+            assert engine.stats().preemptions > preemptions
+            assert outcomes([result]) == [wanted]
+
+
+@pytest.mark.parametrize("model", ["tiny"], indirect=True)
+@pytest.mark.parametrize(
+    "options",
+    [*({"step_tokens": size} for size in (1, 3, 16, 17)), {"overlap": False}, {"threads": 2}],
+    ids=str,
+)
+async def test_however_the_steps_are_cut(model, alone, options):
+    async with open_engine(model, **options) as engine:
+        assert outcomes(await together(engine, REQUESTS)) == alone
+
+
+@pytest.mark.parametrize("model", ["real"], indirect=True)
+async def test_a_real_model_in_chunks_with_the_overlap_off(model, alone):
+    async with open_engine(model, step_tokens=13, overlap=False) as engine:
+        assert outcomes(await together(engine, REQUESTS)) == alone
