@@ -114,7 +114,7 @@ def _mix(words: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """A bijection of 32-bit words, with the multipliers of MurmurHash3's finaliser."""
     words = (words ^ (words >> 16)) * np.uint32(0x85EBCA6B)
     words = (words ^ (words >> 13)) * np.uint32(0xC2B2AE35)
-    return words ^ (words >> 16)
+    return (words ^ (words >> 16)).astype(np.uint32, copy=False)
 
 
 def _score(record: Int32Array, logits: Tensor, token: int, alternatives: int) -> None:

@@ -52,7 +52,8 @@ class TorchOps:
         return table.weight[self._tokens]
 
     def rotations(self) -> Tensor:
-        angles = torch.cat(self._positions)[:, None] * torch.tensor(self._config.rope_frequencies)
+        frequencies = torch.tensor(self._config.rope_frequencies, dtype=torch.float32)
+        angles = torch.cat(self._positions)[:, None] * frequencies
         return torch.cat((angles.cos(), angles.sin()), dim=1) * self._config.rope_scale
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
@@ -106,7 +107,7 @@ class TorchOps:
 
     def _split(self, qkv: Tensor) -> Sequence[Tensor]:
         config = self._config
-        heads = qkv.unflatten(1, (-1, config.head_dim))
+        heads = torch.unflatten(qkv, 1, (-1, config.head_dim))
         return heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), dim=1)
 
 

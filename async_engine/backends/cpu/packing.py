@@ -43,7 +43,7 @@ class Packer:
 
     def matrix(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> PackedMatrix:
         outputs, inputs = weight.shape
-        weight = _banded(weight.to(torch.bfloat16), gated)
+        weight = _banded(weight.to(torch.bfloat16).contiguous(), gated)
         if inputs % 2:
             weight = functional.pad(weight, (0, 1))
         panels = weight.view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)

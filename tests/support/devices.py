@@ -1,0 +1,125 @@
+"""Drives a back end step by step, with no scheduler, and reads its logits."""
+
+import contextlib
+import ctypes
+import random
+
+import anyio
+import pytest
+import torch
+
+from headrace.backends.cpu.device import CpuDevice
+from headrace.backends.reference import ReferenceRunner
+from headrace.cache.block_pool import blocks_for
+from headrace.model.checkpoint import Checkpoint
+from headrace.model.config import ModelConfig, read_config
+from headrace.options import EngineOptions
+from headrace.step import Span, Step
+
+
+class RandomTensors:
+    """Weights of any shape, the same for the same name, which bfloat16 holds exactly."""
+
+    def __contains__(self, name):
+        return name != "lm_head.weight"
+
+    def read(self, name, *shape):
+        generator = torch.Generator().manual_seed(random.Random(name).getrandbits(32))
+        noise = torch.randn(shape, generator=generator)
+        if "norm" in name:
+            return (1 + 0.3 * noise).bfloat16()
+        return (noise * (shape[1] ** -0.5 if len(shape) == 2 else 0.3)).bfloat16()
+
+    def finish(self):
+        pass
+
+
+def model_config(head_dim=16, **settings):
+    defaults = {
+        "vocab_size": 101,
+        "hidden_size": 48,
+        "intermediate_size": 72,
+        "heads": 4,
+        "kv_heads": 2,
+        "windows": (0, 0),
+        "max_positions": 1024,
+        "norm_epsilon": 1e-5,
+        "rope_frequencies": tuple(1e4 ** (-i / head_dim) for i in range(0, head_dim, 2)),
+        "rope_scale": 1.0,
+        "dtype": torch.bfloat16,
+    }
+    features = ("tied_embeddings", "qkv_bias", "output_bias", "mlp_bias", "qk_norm")
+    return ModelConfig(head_dim=head_dim, **defaults | dict.fromkeys(features, False) | settings)
+
+
+def read_model(folder):
+    return read_config(folder), Checkpoint(folder, lambda _: None)
+
+
+@contextlib.contextmanager
+def open_backend(kind, config, source, **options):
+    """A function from a step to its logits. `kind` is "reference" or an instruction set."""
+    options = EngineOptions(**{"kv_cache_bytes": 32 << 20, "step_tokens": 1024} | options)
+    if kind == "reference":
+        runner = ReferenceRunner(config, source, config.vocab_size, options)
+
+        def run(step):
+            runner.forward(step)
+            return runner.logits.float()
+
+        yield run
+    else:
+        with contextlib.closing(CpuDevice(config, source, config.vocab_size, options, kind)) as cpu:
+            yield lambda step: _native_logits(cpu, step)
+
+
+def _native_logits(device, step):
+    device.enqueue_forward(step)
+    device.enqueue_sample(step)
+    anyio.run(device.receive)
+    logits, rows = device.logits, len(step.logit_tokens)
+    memory = (ctypes.c_float * (max(rows, 1) * logits.stride)).from_address(logits.data)
+    padded = torch.frombuffer(memory, dtype=torch.float32).view(-1, logits.stride)
+    return padded[:rows, : logits.width].clone()
+
+
+def random_tokens(length, vocab_size, seed=0):
+    return tuple(random.Random(seed).choices(range(vocab_size), k=length))
+
+
+def all_logits(run, sequences, chunks=(1024,), seed=0):
+    """Each sequence's logits at every position. They run together, in scattered blocks.
+
+    A sequence advances by a size picked from `chunks` at each step.
+    """
+    rng = random.Random(seed)
+    needs = [blocks_for(len(tokens)) for tokens in sequences]
+    free = rng.sample(range(sum(needs)), sum(needs))
+    tables = [tuple(free.pop() for _ in range(need)) for need in needs]
+    done, pieces = [0] * len(sequences), [[] for _ in sequences]
+    while spans := tuple(
+        Span(slot, start, tokens[start : start + rng.choice(chunks)], tables[slot])
+        for slot, (tokens, start) in enumerate(zip(sequences, done, strict=True))
+        if start < len(tokens)
+    ):
+        sizes = [len(span.token_ids) for span in spans]
+        logits = run(Step(spans, tuple(range(sum(sizes))), rows=()))
+        for span, piece in zip(spans, logits.split(sizes), strict=True):
+            pieces[span.slot].append(piece)
+            done[span.slot] += len(piece)
+    return [torch.cat(parts) for parts in pieces]
+
+
+def row_errors(actual, expected):
+    """Each row's error, as a share of that row's length."""
+    assert actual.shape == expected.shape
+    return (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_torch_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than they save."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
