@@ -60,8 +60,10 @@ def _weight_files(folder: Path) -> list[Path]:
     if (whole := folder / "model.safetensors").exists():
         return [whole]
     if (index := folder / "model.safetensors.index.json").exists():
-        shards = set(read_json(index).get("weight_map", {}).values())
-        return [folder / shard for shard in sorted(shards)]
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise LoadError(f"{index} has no weight_map: download it again")
+        return sorted({folder / str(shard) for shard in shards.values()})
     raise LoadError(f"{folder} has no model.safetensors: only safetensors weights are read")
 
 
@@ -69,4 +71,5 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
-        raise LoadError(f"{path} is missing or cut off ({error}): download it again") from error
+        advice = "download it again, with `git lfs pull` if this is a clone"
+        raise LoadError(f"{path} is missing or cut off ({error}): {advice}") from error

@@ -10,9 +10,16 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from headrace.errors import LoadError
 from headrace.model.files import read_json, refuse_settings
+from headrace.sampler.validation import checked
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_KEYS = {
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "partial_rotary_factor"),
+    *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    *("truncate", "finetuned"),
+}
 
 # Settings that change a model's outputs, and the values at which they leave them alone.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -33,6 +40,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "num_experts": (0,),
     "num_local_experts": (0,),
     "per_layer_config": ({},),
+}
+# transformers ignores these in these families, against the config's evident intent.
+_NEUTRAL_IN_FAMILY: dict[str, dict[str, tuple[object, ...]]] = {
+    "llama": {"sliding_window": (), "layer_types": ()},
+    "mistral": {"layer_types": (), "attention_bias": (False,), "mlp_bias": (False,)},
+    "qwen2": {"mlp_bias": (False,)},
+    "qwen3": {"mlp_bias": (False,)},
 }
 
 
@@ -68,12 +82,9 @@ def read_config(folder: Path, context_length: int | None = None) -> ModelConfig:
     family = raw.get("model_type")
     if family not in FAMILIES:
         raise LoadError(f"{path}: model_type is {family!r}; use one of {', '.join(FAMILIES)}")
-    refuse_settings(path, raw, _NEUTRAL)
-    # In these families transformers would ignore the setting, against the config's evident intent.
-    refuse_settings(path, raw, {"sliding_window": ()} if family == "llama" else {})
-    refuse_settings(path, raw, {"layer_types": ()} if family in ("llama", "mistral") else {})
+    refuse_settings(path, raw, _NEUTRAL | _NEUTRAL_IN_FAMILY[family])
     try:
-        config = _reduce(path, AutoConfig.for_model(**raw), context_length)
+        config = _reduce(path, AutoConfig.for_model(**_with_one_rope(raw)), context_length)
     except LoadError:
         raise
     except Exception as error:  # transformers' checks raise many unrelated types.
@@ -89,20 +100,25 @@ def read_config(folder: Path, context_length: int | None = None) -> ModelConfig:
     return config
 
 
+def _with_one_rope(raw: dict[str, Any]) -> dict[str, Any]:
+    """Model cards say to add `rope_scaling`. In a newer file, that must not drop `rope_theta`."""
+    rope, added = (
+        dict(checked(name, raw.get(name) or {}, dict[str, Any]))
+        for name in ("rope_parameters", "rope_scaling")
+    )
+    if "type" in added:
+        rope["rope_type"] = added["type"]
+    rest = {name: value for name, value in raw.items() if name != "rope_scaling"}
+    return rest | {"rope_parameters": rope | added}
+
+
 def _reduce(path: Path, config: Any, context_length: int | None) -> ModelConfig:
     family, rope = config.model_type, config.rope_parameters
     for architecture in config.architectures or ():
         if not architecture.endswith("ForCausalLM"):
             raise LoadError(f"{path}: architectures names {architecture}, not a causal model")
-    refuse_settings(path, rope, {"rope_type": ROPE_TYPES, "partial_rotary_factor": (1,)})
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if rope["rope_type"] == "default":
-        frequencies, scale = (
-            1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim),
-            1.0,
-        )
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    frequencies, scale = _rope(path, config, head_dim)
 
     max_positions = config.max_position_embeddings
     if rope["rope_type"] == "yarn" and rope.get("factor"):
@@ -122,7 +138,7 @@ def _reduce(path: Path, config: Any, context_length: int | None) -> ModelConfig:
         windows=_windows(path, config),
         max_positions=context_length or max_positions,
         norm_epsilon=config.rms_norm_eps,
-        rope_frequencies=tuple(frequencies.tolist()),
+        rope_frequencies=frequencies,
         rope_scale=scale,
         tied_embeddings=config.tie_word_embeddings,
         qkv_bias=family == "qwen2" or attention_bias,
@@ -131,6 +147,23 @@ def _reduce(path: Path, config: Any, context_length: int | None) -> ModelConfig:
         qk_norm=family == "qwen3",
         dtype=config.dtype or torch.float32,
     )
+
+
+def _rope(path: Path, config: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
+    """The frequencies, and the scale of the cosines and sines."""
+    rope = config.rope_parameters
+    refuse_settings(path, rope, {"rope_type": ROPE_TYPES, "partial_rotary_factor": (1,)})
+    refuse_settings(path, rope, {name: () for name in rope if name not in _ROPE_KEYS})
+    if rope["rope_type"] == "default":
+        refuse_settings(path, rope, {"factor": (1,)})
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    if not frequencies.isfinite().all():
+        raise LoadError(f"{path} is not valid: rope_theta and factor must be positive")
+    # transformers ignores attn_factor, with which YaRN's own code multiplies the scale.
+    return tuple(frequencies.tolist()), scale * (rope.get("attn_factor") or 1)
 
 
 def _windows(path: Path, config: Any) -> tuple[int, ...]:

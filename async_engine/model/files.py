@@ -22,16 +22,20 @@ from headrace.results import Progress
 _WANTED = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "model*.safetensors"]
 
 
-def find_model(name: str, revision: str | None, report: Callable[[Progress], None]) -> Path:
+def find_model(
+    name: str, revision: str | None, report: Callable[[Progress], None], config_only: bool = False
+) -> Path:
     """A folder as it is, or a Hub model's folder once it is downloaded."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    if folder.is_file():
+        raise LoadError(f"{name} is a file: give the folder with config.json and the safetensors")
     try:
         return Path(
             snapshot_download(
                 name,
                 revision=revision,
-                allow_patterns=_WANTED,
+                allow_patterns=["config.json"] if config_only else _WANTED,
                 ignore_patterns=["*/*"],
                 tqdm_class=_reporting_bar(report),
             )
@@ -44,7 +48,9 @@ def find_model(name: str, revision: str | None, report: Callable[[Progress], Non
     except (RepositoryNotFoundError, HFValidationError) as error:
         advice = "check its spelling, or set HF_TOKEN if it is private"
         raise LoadError(f"{name} is neither a folder nor a model on the Hub: {advice}") from error
-    except OSError as error:
+    except LoadError:
+        raise
+    except Exception as error:  # Each version of the client lets its HTTP library's errors through.
         reason = str(error).strip().partition("\n")[0]
         advice = "check its spelling, the network and the disk"
         raise LoadError(f"{name} is no folder and did not download ({reason}): {advice}") from error

@@ -20,6 +20,18 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "sequence_bias": ([],),
     "stop_strings": ([],),
     "min_new_tokens": (0,),
+    "min_length": (0,),
+    "top_h": (),
+    "penalty_alpha": (0,),
+    "guidance_scale": (1,),
+    "dola_layers": (),
+    "encoder_repetition_penalty": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "exponential_decay_length_penalty": (),
+    "forced_bos_token_id": (),
+    "forced_eos_token_id": (),
+    "force_words_ids": ([],),
+    "watermarking_config": (),
 }
 
 
@@ -27,7 +39,8 @@ def read_generation_config(folder: Path) -> tuple[SamplingParams, frozenset[int]
     path = folder / "generation_config.json"
     raw = read_json(path) if path.exists() else {}
     refuse_settings(path, raw, _NEUTRAL)
-    eos = raw.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+    if (eos := raw.get("eos_token_id")) is None:
+        eos = read_json(folder / "config.json").get("eos_token_id")
     try:
         defaults = SamplingParams(
             temperature=0.0 if raw.get("do_sample") is False else raw.get("temperature"),
@@ -39,5 +52,6 @@ def read_generation_config(folder: Path) -> tuple[SamplingParams, frozenset[int]
         )
         eos = checked("eos_token_id", eos, int | list[int] | None)
     except InvalidRequest as error:
-        raise LoadError(f"{path}: {error}") from None
+        reason = str(error).replace("max_tokens", "max_new_tokens")
+        raise LoadError(f"{path}: {reason}") from None
     return defaults, frozenset([eos] if isinstance(eos, int) else eos or ())

@@ -46,7 +46,11 @@ def load_weights(
     config: ModelConfig, source: TensorSource, placer: Placer[Matrix]
 ) -> Weights[Matrix]:
     shape = config.vocab_size, config.hidden_size
-    table = source.read("model.embed_tokens.weight", *shape)
+    name = "model.embed_tokens.weight"
+    # safetensors keeps one name for a shared tensor, and some tools keep the head's.
+    if config.tied_embeddings and name not in source and "lm_head.weight" in source:
+        name = "lm_head.weight"
+    table = source.read(name, *shape)
     head = embedding = placer.matrix(table, None)
     # As in transformers, a stored head outranks the config's word that the head is tied.
     if not config.tied_embeddings or "lm_head.weight" in source:
