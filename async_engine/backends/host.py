@@ -1,5 +1,6 @@
 """How much of this machine the process may use. A container's limits count."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -30,14 +31,12 @@ def host_capacity(options: EngineOptions, block_bytes: int, context_length: int)
 def available_memory(root: Path = Path("/")) -> int:
     amounts = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
-        limit = _words(group, "memory.max", "memory.limit_in_bytes")
+        # Past memory.high a process is not killed, but it is slowed to a crawl.
+        limits = _words(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         used = _words(group, "memory.current", "memory.usage_in_bytes")
-        if limit and used and limit[0] != "max":
-            words = _words(group, "memory.stat")
-            stat = dict(zip(words[::2], words[1::2], strict=True))
-            # The kernel drops idle file pages before it runs out.
-            reclaimable = int(stat.get("total_inactive_file", stat.get("inactive_file", 0)))
-            amounts.append(max(0, int(limit[0]) - int(used[0]) + reclaimable))
+        if used:
+            room = _file_cache(group) - int(used[0])
+            amounts += [max(0, int(limit) + room) for limit in limits if limit != "max"]
     return min(amounts)
 
 
@@ -70,6 +69,14 @@ def pool_blocks(
     return asked_bytes // block_bytes
 
 
+def _file_cache(group: Path) -> int:
+    """The kernel drops these pages before it runs out. Weights read twice are among the active."""
+    words = _words(group, "memory.stat")
+    stat = dict(zip(words[::2], words[1::2], strict=True))
+    kinds = ("active_file", "inactive_file")
+    return sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of the process's cgroup and of its ancestors, in either version's layout."""
     for line in _words(root / "proc/self", "cgroup"):
@@ -82,5 +89,8 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _words(folder: Path, *names: str) -> list[str]:
-    paths = (folder / name for name in names)
-    return [word for path in paths if path.exists() for word in path.read_text().split()]
+    words = []
+    for name in names:
+        with contextlib.suppress(OSError):  # Absent, or hidden by a sandbox.
+            words += (folder / name).read_text().split()
+    return words
