@@ -10,7 +10,7 @@ import anyio
 
 from headrace.api.logs import configure_logs
 from headrace.api.serve import serve
-from headrace.options import Dtype, EngineKeywords
+from headrace.options import Dtype, EngineKeywords, LoadFormat
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -51,13 +51,22 @@ def _add_server_flags(command: argparse.ArgumentParser) -> None:
 def _add_engine_flags(command: argparse.ArgumentParser) -> None:
     # A flag that is not given is not passed on, so the defaults live in EngineOptions alone.
     flag = command.add_argument_group("engine", argument_default=argparse.SUPPRESS).add_argument
-    flag("--device", help="auto (the default), cpu (native kernels) or reference (plain torch)")
+    flag(
+        "--device",
+        help="auto (the default), cuda, cuda:N, cpu (native kernels) or reference (plain torch)",
+    )
     flag(
         "--dtype",
         choices=get_args(Dtype),
         help="type of the weights and the KV cache; the native CPU kernels take bfloat16 alone",
     )
     flag("--revision", help="a branch, tag or commit of a Hub model")
+    flag(
+        "--load-format",
+        choices=get_args(LoadFormat),
+        help="dummy makes random weights from config.json alone, for benchmarks; "
+        "it has no tokenizer, so prompts must be token ids (default: safetensors)",
+    )
     flag(
         "--no-overlap",
         dest="overlap",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from headrace import EngineError, SamplingParams
 from headrace.api.errors import ApiError
 from headrace.api.logs import log
+from headrace.api.wire import Json
 
 if TYPE_CHECKING:
     from headrace import AsyncEngine
@@ -35,6 +36,11 @@ class ServedModel:
         if self._engine is None:
             raise EngineError("the model is still loading")
         return self._engine
+
+    @property
+    def request_defaults(self) -> Json:
+        """Without a tokenizer there is no text, so the ids are the answer."""
+        return {"return_token_ids": self.engine.tokenizer is None}
 
     def check_name(self, requested: str | None) -> None:
         if requested not in (None, self.name):

@@ -23,7 +23,8 @@ _Deliver = Callable[[Choice], Awaitable[None]]
 
 
 async def create_completion(served: ServedModel, http_request: web.Request) -> web.StreamResponse:
-    request = parse_completion_request(parse_body(await http_request.read()))
+    body = parse_body(await http_request.read())
+    request = parse_completion_request(served.request_defaults | body)
     served.check_name(request.model)
     completion_id = new_id("cmpl-")
     async with AsyncExitStack() as stack:

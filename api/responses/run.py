@@ -31,7 +31,7 @@ class ResponseRun:
 
     async def run(self, send: Send) -> None:
         """Either raise before the first event, or send every event up to a terminal one."""
-        request = parse_response_request(self._body)
+        request = parse_response_request(self._served.request_defaults | self._body)
         self._served.check_name(request.model)
         events = ResponseEvents(self.id, self._served.name, request)
         with under_wire_names(request.wire_names):
