@@ -65,6 +65,14 @@ def test_waiting_for_a_prefix_holds_up_nobody_else():
     assert [span.token_ids for span in spans] == [prompt_of(20), prompt_of(20, family=1)]
 
 
+def test_nobody_waits_for_a_prefix_whose_writer_is_paused():
+    driver = Driver(step_tokens=8)
+    writer = driver.add(prompt_of(40), 2)
+    driver.advance()
+    writer.paused = True
+    assert len(driver.output(run(driver, prompt_of(40), 2))) == 2
+
+
 def test_only_the_same_salt_shares_a_prefix():
     driver = Driver()
     salts = ["a", "b", None, "a", None]

@@ -31,7 +31,9 @@ requests = st.fixed_dictionaries(
         "cache_salt": st.sampled_from([None, None, None, "salt"]),
     }
 )
-arrivals = st.tuples(st.builds(prompt_of, lengths, st.integers(0, 1)), requests)
+# The blocks of a prompt that repeats one token differ only in what came before them.
+prompts = st.builds(prompt_of, lengths, st.integers(0, 1)) | lengths.map(lambda n: (7,) * n)
+arrivals = st.tuples(prompts, requests)
 anyone = st.integers(0, 5)
 
 
@@ -67,6 +69,13 @@ class Interleavings(RuleBasedStateMachine):
     def pause_or_resume(self, who):
         sequence = self._pick(who)
         sequence.paused = not sequence.paused
+
+    @precondition(lambda self: self.driver.scheduler.running)
+    @rule(request=requests)
+    def follow_one_that_pauses(self, request):
+        leader = [*self.driver.scheduler.running.values()][-1].sequence
+        leader.paused = True
+        self.arrive((leader.tokens[: leader.prompt_length], request))
 
     @precondition(lambda self: len(self.driver.in_flight) < 2)
     @rule()
