@@ -14,6 +14,7 @@ from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config
 from headrace.model.files import find_model
 from headrace.model.generation_config import read_generation_config
+from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
 from headrace.results import Progress
 from headrace.sampler.params import SamplingParams
@@ -59,8 +60,14 @@ async def load(
 
 
 def _load(name: str, options: EngineOptions, report: Callable[[Progress], None]) -> LoadedModel:
-    folder = find_model(name, options.revision, report)
+    is_dummy = options.load_format == "dummy"
+    folder = find_model(name, options.revision, report, config_only=is_dummy)
     config = read_config(folder, options.context_length)
+    if is_dummy:
+        device = open_device(config, RandomWeights(), config.vocab_size, options)
+        return LoadedModel(
+            device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()
+        )
     defaults, eos_token_ids = read_generation_config(folder)
     tokenizer = Tokenizer.load(folder)
     if tokenizer.eos_token_id is not None:

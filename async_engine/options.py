@@ -1,5 +1,6 @@
 """How an engine is set up."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Annotated, Literal, TypedDict
 
@@ -10,12 +11,15 @@ from headrace.sampler.validation import InvalidRequest, checked
 
 _Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+LoadFormat = Literal["safetensors", "dummy"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineOptions:
     device: str = "auto"
-    """auto, cpu (native kernels) or reference (plain torch)."""
+    """auto, cuda, cuda:N, cpu (native kernels) or reference (plain torch)."""
+    load_format: LoadFormat = "safetensors"
+    """dummy takes config.json alone: random weights, no tokenizer, prompts as token ids."""
     dtype: Dtype = "auto"
     """Type of the weights and the KV cache. The native CPU kernels take bfloat16 alone."""
     revision: str | None = None
@@ -39,12 +43,15 @@ class EngineOptions:
                 checked(field.name, getattr(self, field.name), field.type)
         except InvalidRequest as error:
             raise LoadError(str(error)) from None
+        if not re.fullmatch(r"auto|cpu|reference|cuda(:[0-9]{1,3})?", self.device):
+            raise LoadError(f"device is {self.device!r}: use auto, cuda, cuda:N, cpu or reference")
 
 
 class EngineKeywords(TypedDict, total=False):
     """`EngineOptions` as keyword arguments, for type checkers."""
 
     device: str
+    load_format: LoadFormat
     dtype: Dtype
     revision: str | None
     overlap: bool

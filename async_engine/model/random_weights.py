@@ -1,0 +1,25 @@
+"""Made-up weights of the right shapes, for measuring speed without a checkpoint."""
+
+import torch
+from torch import Tensor
+
+# Rows are overlapping windows on one short vector: billions of draws would take minutes.
+_ROW_SHIFT = 7
+
+
+class RandomWeights:
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if len(shape) == 1:
+            return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0)
+        rows, columns = shape
+        noise = torch.randn(rows * _ROW_SHIFT + columns, generator=self._generator)
+        return noise.mul(columns**-0.5).bfloat16().as_strided(shape, (_ROW_SHIFT, 1))
+
+    def finish(self) -> None:
+        """There is no file that could hold more."""
