@@ -1,5 +1,12 @@
+import os
+
 import pytest
+import torch
 from hypothesis import settings
+
+# Triton reads this when it is first imported, which transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from tests.support.models import random_model, save_model
 

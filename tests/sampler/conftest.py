@@ -3,9 +3,10 @@ import contextlib
 import pytest
 
 from headrace.sampler.reference import ReferenceSampler
-from tests.support.samplers import RUNNABLE_SETS, NativeSampler
+from tests.support.gpu import ON_CARD
+from tests.support.samplers import RUNNABLE_SETS, GpuSampler, NativeSampler
 
-CPU_SAMPLERS = ("reference", *RUNNABLE_SETS)
+TRITON = pytest.param("triton", marks=pytest.mark.kernels)
 
 
 @contextlib.contextmanager
@@ -15,19 +16,21 @@ def sampler_factory(kind):
         def make(slots, vocab_size):
             if kind == "reference":
                 return ReferenceSampler(slots, vocab_size)
+            if kind == "triton":
+                return GpuSampler(slots, vocab_size)
             return opened.enter_context(contextlib.closing(NativeSampler(kind, slots, vocab_size)))
 
         yield make
 
 
-@pytest.fixture(params=CPU_SAMPLERS)
+@pytest.fixture(params=("reference", *RUNNABLE_SETS, TRITON))
 def make_sampler(request):
     """Every sampler. One has `set_up(setup)` and `sample(logits, rows, masks) -> records`."""
     with sampler_factory(request.param) as make:
         yield make
 
 
-@pytest.fixture(params=RUNNABLE_SETS)
+@pytest.fixture(params=(*RUNNABLE_SETS, TRITON) if ON_CARD else RUNNABLE_SETS)
 def make_fast_sampler(request):
     """The samplers that can afford tens of thousands of draws."""
     with sampler_factory(request.param) as make:

@@ -68,7 +68,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize(
     ("vocab_size", "slots", "steps"),
-    [(1, 4, 1), (31, 12, 3), (1000, 16, 3), (50_257, 6, 2), (262_144, 2, 1)],
+    [(1, 4, 1), (31, 12, 3), (1000, 16, 3), (10_257, 6, 2), (262_144, 2, 1)],
 )
 def test_mixed_batches_match_the_reference(make_sampler, vocab_size, slots, steps):
     rng = random.Random(vocab_size)

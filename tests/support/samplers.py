@@ -1,4 +1,4 @@
-"""The native sampler behind the reference's interface, and shorthands for hand-made rows."""
+"""The fast samplers behind the reference's interface, and shorthands for hand-made rows."""
 
 import numpy as np
 import torch
@@ -7,6 +7,8 @@ from headrace.backends.cpu.library import INSTRUCTION_SETS, Buffer, supports
 from headrace.backends.cpu.queue import NativeQueue
 from headrace.sampler.rows import Masks, Row, Samples, SlotSetup
 from headrace.sampler.settings import Settings
+from headrace.sampler.triton.sampler import TritonSampler
+from tests.support.gpu import open_gpu, poisoned_memory
 
 RUNNABLE_SETS = tuple(filter(supports, (*INSTRUCTION_SETS, "avx512-bf16-emulated")))
 
@@ -24,6 +26,19 @@ class NativeSampler:
             Buffer(logits.data_ptr(), self._vocab_size, logits.shape[1]), rows, masks
         )
         return self._queue.take().records
+
+
+class GpuSampler:
+    def __init__(self, slots, vocab_size):
+        gpu = open_gpu()
+        self._device = gpu.device
+        self._sampler = TritonSampler(slots, vocab_size, gpu.device, gpu.upload)
+        self.set_up = self._sampler.set_up
+
+    def sample(self, logits, rows, masks=None):
+        with poisoned_memory():
+            logits = logits.to(self._device).contiguous()
+            return self._sampler.sample(logits, rows, masks).cpu().numpy()
 
 
 def masks_allowing(allowed_by_row, vocab_size):

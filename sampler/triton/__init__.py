@@ -1,0 +1,1 @@
+"""The sampler's Triton kernels. They follow the rules of `reference.py`."""
