@@ -1,7 +1,10 @@
 """Picks the back end that the options ask for."""
 
+import torch
+
 from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.cpu.library import is_built
+from headrace.backends.cuda import gpu
 from headrace.backends.device import Device
 from headrace.backends.reference import ReferenceRunner
 from headrace.backends.threaded import ThreadedDevice
@@ -14,14 +17,28 @@ from headrace.options import EngineOptions
 def open_device(
     config: ModelConfig, source: TensorSource, vocab_size: int, options: EngineOptions
 ) -> Device:
-    if options.device not in ("auto", "cpu", "reference"):
-        raise LoadError(f"device is {options.device!r}: use auto, cpu or reference")
-    if options.device != "reference" and is_built():
-        return CpuDevice(config, source, vocab_size, options)
-    device = ThreadedDevice(lambda: ReferenceRunner(config, source, vocab_size, options))
-    if options.device != "reference":
-        device.description += (
-            ", which is slow: the native kernels were not built, "
-            "so install a C++ compiler and then headrace again"
-        )
+    model = config, source, vocab_size, options
+    kind, _, number = options.device.partition(":")
+    index = int(number or 0)
+    obstacle = gpu.obstacle(index) if kind in ("auto", "cuda") else None
+    if kind == "cuda" and obstacle:
+        raise LoadError(f"device is {options.device} but {obstacle}: fix that, or use cpu")
+    if kind in ("auto", "cuda") and not obstacle:
+        # Imported late, since triton exists only on Linux.
+        from headrace.backends.cuda.runner import CudaRunner
+
+        return ThreadedDevice(lambda: CudaRunner(gpu.Gpu(index), *model), torch.cuda.empty_cache)
+
+    device: Device
+    if kind != "reference" and is_built():
+        device = CpuDevice(*model)
+    else:
+        device = ThreadedDevice(lambda: ReferenceRunner(*model))
+        if kind != "reference":
+            device.description += (
+                ", which is slow: the native kernels were not built, "
+                "so install a C++ compiler and then headrace again"
+            )
+    if obstacle and torch.cuda.device_count():
+        device.description += f"; the GPU is unused because {obstacle}"
     return device

@@ -26,7 +26,10 @@ class Runner(Protocol):
 
 
 class ThreadedDevice:
-    def __init__(self, make_runner: Callable[[], Runner]) -> None:
+    def __init__(
+        self, make_runner: Callable[[], Runner], after_close: Callable[[], None] | None = None
+    ) -> None:
+        self._after_close = after_close
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-device")
         self._forwards: deque[Future[None]] = deque()
         self._samples: deque[Future[Callable[[], Landed]]] = deque()
@@ -60,3 +63,5 @@ class ThreadedDevice:
         self._forwards.clear()
         self._samples.clear()
         del self._runner
+        if self._after_close:
+            self._after_close()

@@ -1,0 +1,1 @@
+"""The CUDA back end: cuBLAS, Triton kernels, and graphs for decoding."""

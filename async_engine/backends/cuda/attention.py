@@ -1,0 +1,171 @@
+"""Paged attention. One kernel serves prefill, in tall tiles, and decode, split along the keys."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.backends.cuda.batch import FUSED, PLACES_PER_BLOCK, POSITION, SLOT, TOKEN_WORDS, Batch
+from headrace.model.config import ModelConfig
+
+MOST_SPLITS = tl.constexpr(32)
+NOTHING = tl.constexpr(float("-inf"))
+# Finite, so that a row that has met no key yet makes no NaN.
+_LOWEST_SCORE = tl.constexpr(-1e30)
+# Two stages each of keys and of values then fit the smallest shared memory of any Ampere card.
+_KEY_TILE_BYTES = 16 << 10
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+class PagedAttention:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, processors: int) -> None:
+        self._config = config
+        self._group = config.heads // config.kv_heads
+        self._programs = _PROGRAMS_PER_PROCESSOR * processors
+        # No side of a tensor-core product is shorter than 16.
+        self._dim_block = max(16, triton.next_power_of_2(config.head_dim))
+        self._key_block = max(16, min(64, _KEY_TILE_BYTES // (self._dim_block * dtype.itemsize)))
+        self._decode_rows = max(16, triton.next_power_of_2(self._group))
+        self._prefill_rows = max(self._key_block, self._decode_rows)
+        self.tile_tokens: int = self._prefill_rows // self._group
+        """Most tokens in a prefill tile, which has a row for each of their heads in a group."""
+
+    def __call__(self, batch: Batch, tables: Tensor, qkv: Tensor, kv: Tensor, layer: int) -> Tensor:
+        config = self._config
+        attended = qkv.new_empty(len(qkv), config.heads * config.head_dim)
+
+        def launch(tiles: Tensor, rows: int, splits: int, out: Tensor, logs: Tensor | None) -> None:
+            _attend[len(tiles), config.kv_heads, splits](
+                tiles,
+                batch.tokens,
+                tables,
+                tables.stride(0),
+                qkv,
+                kv[layer, 0],
+                kv[layer, 1],
+                out,
+                logs,
+                min(config.windows[layer] or config.max_positions, config.max_positions),
+                math.log2(math.e) / math.sqrt(config.head_dim),
+                config.kv_heads,
+                self._group,
+                config.head_dim,
+                rows,
+                self._key_block,
+                self._dim_block,
+                num_stages=2,
+                **FUSED,
+            )
+
+        if batch.prefill_tiles is not None:
+            launch(batch.prefill_tiles, self._prefill_rows, 1, attended, None)
+        if (tiles := batch.decode_tiles) is not None:
+            # By the batch's size and not by its lengths, which a graph cannot know.
+            wanted = triton.cdiv(self._programs, len(tiles) * config.kv_heads)
+            shape = len(tiles), config.heads, (splits := min(wanted, MOST_SPLITS.value))
+            parts = qkv.new_empty((*shape, config.head_dim), dtype=torch.float32)
+            log_totals = parts.new_empty(shape)
+            launch(tiles, self._decode_rows, splits, parts, log_totals)
+            _merge[len(tiles), config.heads](
+                tiles,
+                parts,
+                log_totals,
+                attended,
+                splits,
+                config.head_dim,
+                self._dim_block,
+                **FUSED,
+            )
+        return attended
+
+
+@triton.jit
+def _attend(
+    tiles: tl.tensor,
+    tokens: tl.tensor,
+    tables: tl.tensor,
+    table_width: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,  # [places, KV heads, dim]
+    values: tl.tensor,
+    out: tl.tensor,  # [tokens, heads, dim], or with `log_totals` [tiles, heads, splits, dim]
+    log_totals: tl.tensor | None,  # out: [tiles, heads, splits]
+    window: tl.tensor,
+    scale: tl.tensor,  # to base 2
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    dim: tl.constexpr,
+    row_block: tl.constexpr,
+    key_block: tl.constexpr,
+    dim_block: tl.constexpr,
+) -> None:
+    tile, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    first_row, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
+    start = tl.load(tokens + first_row * TOKEN_WORDS + POSITION)
+    table = tables + tl.load(tokens + first_row * TOKEN_WORDS + SLOT).to(tl.int64) * table_width
+    low = tl.maximum(0, start + 1 - window)
+    share = tl.cdiv(start + count - low, tl.num_programs(2) * key_block) * key_block
+    low += split * share
+    high = tl.minimum(low + share, start + count)
+
+    rows, dims = tl.arange(0, row_block), tl.arange(0, dim_block)[None, :]
+    offsets, heads = rows // group, kv_head * group + rows % group
+    present = (offsets < tl.where(low < high, count, 0))[:, None] & (dims < dim)
+    sources = ((first_row + offsets) * kv_heads * (group + 2) + heads) * dim
+    queries = tl.load(qkv + sources[:, None] + dims, present, 0.0)
+
+    peak = tl.full((row_block,), _LOWEST_SCORE, tl.float32)
+    total = tl.zeros((row_block,), tl.float32)
+    mixed = tl.zeros((row_block, dim_block), tl.float32)
+    for first_key in range(low, high, key_block):
+        positions = first_key + tl.arange(0, key_block)
+        blocks = tl.load(table + positions // PLACES_PER_BLOCK, positions < high, 0)
+        places = blocks * PLACES_PER_BLOCK + positions % PLACES_PER_BLOCK
+        # Places past the end hold anything, NaN included, so they are never read.
+        cached = ((places * kv_heads + kv_head) * dim)[:, None] + dims
+        written = (positions < high)[:, None] & (dims < dim)
+        key_tile = tl.trans(tl.load(keys + cached, written, 0.0))
+        scores = tl.dot(queries, key_tile, input_precision="ieee") * scale
+        distance = (start + offsets)[:, None] - positions[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, NOTHING)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        value_tile = tl.load(values + cached, written, 0.0)
+        mixed *= decay[:, None]
+        mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed, input_precision="ieee")
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+
+    divisor = tl.where(total == 0, 1.0, total)
+    if log_totals is None:
+        targets = (first_row + offsets) * kv_heads * group + heads
+    else:
+        targets = (tile * kv_heads * group + heads) * tl.num_programs(2) + split
+        log_total = tl.where(low < high, peak + tl.log2(divisor), NOTHING)
+        tl.store(log_totals + targets, log_total, offsets < count)
+    tl.store(out + targets[:, None] * dim + dims, mixed / divisor[:, None], present)
+
+
+# Triton would otherwise compile it again for one split, and for a multiple of 16.
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    tiles: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    attended: tl.tensor,  # out: [tokens, heads, dim]
+    splits: tl.tensor,
+    dim: tl.constexpr,
+    dim_block: tl.constexpr,
+) -> None:
+    tile, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    split, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, dim_block)
+    places = (tile * heads + head) * splits + split
+    logs = tl.load(log_totals + places, split < splits, NOTHING)
+    written = (logs != NOTHING)[:, None] & (dims < dim)[None, :]
+    values = tl.load(parts + places[:, None] * dim + dims[None, :], written, 0.0)
+    weights = tl.exp2(logs - tl.maximum(tl.max(logs, 0), _LOWEST_SCORE))
+    # The heaviest split weighs 1, and padding has none.
+    merged = tl.sum(values * weights[:, None], 0) / tl.maximum(tl.sum(weights, 0), 1.0)
+    row = tl.load(tiles + 2 * tile).to(tl.int64)
+    tl.store(attended + (row * heads + head) * dim + dims, merged, dims < dim)

@@ -1,0 +1,75 @@
+"""Every call that needs a real GPU. The rest of the back end also runs in Triton's interpreter."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# bfloat16 needs Ampere.
+OLDEST_CAPABILITY = (8, 0)
+
+
+def obstacle(index: int) -> str | None:
+    """Why that GPU cannot be used, if it cannot."""
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is built without CUDA"
+    if index >= (count := torch.cuda.device_count()):
+        return f"torch sees {count} GPUs"
+    if not importlib.util.find_spec("triton"):
+        return "triton is not installed"
+    if torch.cuda.get_device_capability(index) < OLDEST_CAPABILITY:
+        return f"the {torch.cuda.get_device_name(index)} is older than Ampere"
+    return None
+
+
+class Gpu:
+    """Belongs to the thread that made it. That thread's work goes to a stream of its own."""
+
+    def __init__(self, index: int) -> None:
+        self.device = torch.device("cuda", index)
+        torch.cuda.set_device(self.device)
+        properties = torch.cuda.get_device_properties(self.device)
+        self.name: str = properties.name
+        self.processors: int = properties.multi_processor_count
+        self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """Does not wait. torch reuses a pinned buffer only once the copies that use it are done."""
+        pinned = torch.from_numpy(array).pin_memory()
+        target = torch.empty_like(pinned, device=self.device) if into is None else into
+        return target.copy_(pinned, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Does not wait. The result, in pinned memory, is valid once a later mark is reached."""
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return pinned.copy_(tensor, non_blocking=True)
+
+    def mark(self) -> torch.cuda.Event:
+        # Blocking, so that a thread that waits for it sleeps and does not spin.
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        event.record(self._stream)
+        return event
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
+        """A function that repeats the launches, on the same addresses, at the cost of one."""
+        launch()  # Whatever it loads or compiles must not happen inside the capture.
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, so that the application's other threads may use CUDA meanwhile.
+        with torch.cuda.graph(
+            graph, pool=self._graph_pool, stream=self._stream, capture_error_mode="thread_local"
+        ):
+            launch()
+        return graph.replay
+
+    def free_bytes(self) -> int:
+        """What torch holds in its cache does not count as free."""
+        self._stream.synchronize()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def drop_cache(self) -> None:
+        torch.cuda.empty_cache()

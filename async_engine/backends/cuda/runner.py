@@ -1,0 +1,147 @@
+"""Sets the GPU up, and then turns steps into launches."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from headrace.backends.cuda.attention import PagedAttention
+from headrace.backends.cuda.batch import Batch, BlockTables, pack_batch
+from headrace.backends.cuda.gpu import Gpu
+from headrace.backends.cuda.graphs import DecodeGraphs
+from headrace.backends.cuda.ops import CudaOps, Resident
+from headrace.backends.cuda.warm_up import warm_up_steps
+from headrace.backends.device import Landed
+from headrace.backends.torch_ops import TorchPlacer, kv_shape
+from headrace.cache.block_pool import blocks_for
+from headrace.errors import LoadError
+from headrace.model.checkpoint import TensorSource
+from headrace.model.config import ModelConfig
+from headrace.model.decoder import forward
+from headrace.model.weights import load_weights
+from headrace.options import EngineOptions
+from headrace.sampler.rows import Masks, Samples
+from headrace.sampler.triton.sampler import TritonSampler
+from headrace.scheduler import Capacity
+from headrace.step import Step
+
+DEFAULT_MAX_RUNNING = 256
+DEFAULT_STEP_TOKENS = 4096
+# For the graphs, for fragmentation, and for the cuBLAS kernels that load on first use.
+HEADROOM_BYTES = 1 << 30
+HEADROOM_SHARE = 0.05
+
+
+class CudaRunner:
+    def __init__(
+        self,
+        gpu: Gpu,
+        config: ModelConfig,
+        source: TensorSource,
+        vocab_size: int,
+        options: EngineOptions,
+    ) -> None:
+        dtype = _dtype(config, options)
+        self.description = f"cuda ({gpu.name}, {str(dtype).removeprefix('torch.')})"
+        self._gpu = gpu
+        self._graphs: DecodeGraphs | None = None
+        with _on_out_of_memory("the weights: use a smaller model, or free the GPU of other work"):
+            self._weights = load_weights(config, source, TorchPlacer(dtype, gpu.device))
+
+        slots = options.max_running or DEFAULT_MAX_RUNNING
+        self.capacity = Capacity(1, slots, options.step_tokens or DEFAULT_STEP_TOKENS)
+        with _on_out_of_memory("a step: lower step_tokens, max_running or context_length"):
+            self._sampler = TritonSampler(slots, vocab_size, gpu.device, gpu.upload)
+            self._tables = BlockTables(slots, config.max_positions, gpu.device, gpu.upload)
+            self._resident = Resident(
+                config,
+                PagedAttention(config, dtype, gpu.processors),
+                torch.tensor(config.rope_frequencies, dtype=torch.float32, device=gpu.device),
+                torch.empty(kv_shape(config, 1), dtype=dtype, device=gpu.device),
+                self._tables.blocks,
+                self._sampler.last_tokens,
+                self._weights.head,
+                torch.empty(slots, config.vocab_size, dtype=dtype, device=gpu.device),
+            )
+            gpu.drop_cache()
+            # What these steps take stays in torch's cache, so the pool is sized around it.
+            for step, masks in warm_up_steps(self.capacity, config.max_positions, vocab_size):
+                self.forward(step)
+                self.sample(step, masks)()
+
+        block_bytes = math.prod(kv_shape(config, 1)) * dtype.itemsize
+        useful = slots * blocks_for(config.max_positions)
+        blocks = pool_blocks(options.kv_cache_bytes, block_bytes, useful, gpu.free_bytes())
+        self.capacity = dataclasses.replace(self.capacity, blocks=blocks)
+        with _on_out_of_memory("the KV cache and the graphs: lower kv_cache_bytes or max_running"):
+            kv = self._resident.kv.new_empty(kv_shape(config, blocks))
+            self._resident = dataclasses.replace(self._resident, kv=kv)
+            self._graphs = DecodeGraphs(gpu, min(slots, self.capacity.step_tokens), self._launch)
+
+    def forward(self, step: Step) -> None:
+        gpu = self._gpu
+        started = gpu.mark()
+        self._tables.update(step.spans)
+        if self._graphs and self._graphs.fits(step):
+            self._graphs.replay(step)
+        else:
+            tile_tokens = self._resident.attention.tile_tokens
+            self._launch(pack_batch(step.spans, step.logit_tokens, tile_tokens, gpu.upload))
+        self._forward_marks = started, gpu.mark()
+        self.logits = self._resident.logits[: len(step.logit_tokens)]
+
+    def sample(self, step: Step, masks: Masks | None) -> Callable[[], Landed]:
+        gpu = self._gpu
+        started = gpu.mark()
+        for setup in step.setups:
+            self._sampler.set_up(setup)
+        records = gpu.download(self._sampler.sample(self.logits, step.rows, masks))
+        copied = gpu.mark()
+        busy = (self._forward_marks, (started, copied))
+
+        def land() -> Landed:
+            copied.synchronize()
+            now = time.monotonic()
+            seconds = sum(start.elapsed_time(end) for start, end in busy) / 1000
+            return Landed(Samples.from_records(records.numpy(), step.rows), now - seconds, now)
+
+        return land
+
+    def _launch(self, batch: Batch) -> None:
+        forward(self._weights, CudaOps(self._resident, batch))
+
+
+def pool_blocks(asked_bytes: int | None, block_bytes: int, useful: int, free: int) -> int:
+    """`useful` blocks would give every slot a full context."""
+    room = max(0, free - HEADROOM_BYTES)
+    if room < block_bytes:
+        raise LoadError(
+            "the GPU has no memory left for the KV cache: "
+            "lower step_tokens or max_running, or use a smaller model"
+        )
+    if asked_bytes is None:
+        return max(1, min(useful, int(room * (1 - HEADROOM_SHARE)) // block_bytes))
+    if not block_bytes <= asked_bytes <= room:
+        raise LoadError(
+            f"kv_cache_bytes is {asked_bytes:,}: set it between one block ({block_bytes:,}) "
+            f"and what the GPU has left ({room:,})"
+        )
+    return asked_bytes // block_bytes
+
+
+def _dtype(config: ModelConfig, options: EngineOptions) -> torch.dtype:
+    if options.dtype == "auto":
+        return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+    dtype: torch.dtype = getattr(torch, options.dtype)
+    return dtype
+
+
+@contextmanager
+def _on_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise LoadError(f"the GPU has too little memory for {advice}") from error

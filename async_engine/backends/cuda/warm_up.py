@@ -1,0 +1,30 @@
+"""Made-up steps that reach every kernel variant, and the most working memory a step can take."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from headrace.cache.block_pool import blocks_for
+from headrace.sampler.rows import Masks, Row, SlotSetup
+from headrace.sampler.settings import Settings
+from headrace.scheduler import Capacity
+from headrace.step import Span, Step
+
+
+def warm_up_steps(
+    capacity: Capacity, positions: int, vocab_size: int
+) -> Iterator[tuple[Step, Masks]]:
+    """They use block 0 alone."""
+    rows = min(capacity.slots, capacity.step_tokens)
+    longest = min(positions, -(-capacity.step_tokens // rows))
+    for sequences, length in ((rows, longest), (1, 2), (1, 1)):
+        slots = range(sequences)
+        yield (
+            Step(
+                tuple(Span(slot, 0, (0,) * length, (0,) * blocks_for(length)) for slot in slots),
+                tuple((slot + 1) * length - 1 for slot in slots),
+                tuple(Row(slot, length, alternatives=1) for slot in slots),
+                tuple(SlotSetup(slot, Settings()) for slot in slots),
+            ),
+            Masks(slots, np.full((sequences, -(-vocab_size // 32)), -1, np.int32)),
+        )
