@@ -1,18 +1,44 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 8000
+WHEELS ?= wheels
+WHEELS_PYTHON ?= 3.12
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --constraint constraints.txt
 NATIVE := $(wildcard async_engine/backends/cpu/native/* sampler/native/*)
 
-.PHONY: serve test lint check-wheel install
+# The suite is the same everywhere: a GPU is left to test-gpu.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+GPU_SITE := build/gpu-site
+GPU_PYTHON := PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON)
+GPU_TESTS := tests/sampler tests/async_engine/backends/cuda tests/load_tests/test_gpu_benchmark.py
+
+.PHONY: serve test test-kernels lint check-wheel install test-gpu bench-gpu gpu-site wheels
 
 serve: .venv/installed
 	$(BIN)/headrace serve $(MODEL) --port $(PORT) $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-kernels: .venv/installed-dev
+	$(PYTEST) -m kernels $(ARGS)
+
+# These two use the machine's own Python and no network. REHEARSE=1 lets the first do without a GPU.
+test-gpu: gpu-site
+	$(if $(REHEARSE),,$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')")
+	$(GPU_PYTHON) -m pytest -m kernels --ignore-glob '*/test_compile.py' $(GPU_TESTS) $(ARGS)
+
+bench-gpu: gpu-site
+	$(GPU_PYTHON) -m headrace.load_tests.gpu
+
+gpu-site:
+	$(PYTHON) .ci/offline_install.py $(GPU_SITE) $(WHEELS)
+
+wheels: | $(BIN)/pip
+	$(BIN)/pip download --dest $(WHEELS) --python-version $(WHEELS_PYTHON) --only-binary :all: \
+		msgspec structlog psutil
 
 # mypy does not follow the folder-to-package mapping, so it reads a tree of links.
 lint: .venv/installed-dev

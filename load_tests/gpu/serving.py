@@ -1,0 +1,101 @@
+"""Random-weight models under load, in headrace and in transformers' continuous batching."""
+
+import random
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anyio
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from headrace import AsyncEngine, SamplingParams
+from headrace.model.config import read_config
+
+SHAPES = Path(__file__).parent.parent / "shapes"
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    model: Path
+    streams: int
+    prompt_tokens: int
+    output_tokens: int
+
+    def prompts(self, seed: int) -> list[list[int]]:
+        rng, token_ids = random.Random(seed), range(read_config(self.model).vocab_size)
+        return [rng.choices(token_ids, k=self.prompt_tokens) for _ in range(self.streams)]
+
+
+class Rates(NamedTuple):
+    tokens_per_second: float
+    """Output tokens, over the time of prefill and decode together."""
+    decode_steps_per_second: float
+    idle_share: float
+    """These two cover the time from the last stream's first token to the first stream's last."""
+
+
+async def run_headrace(load: Load, *, overlap: bool = True) -> Rates:
+    async with AsyncEngine(
+        load.model, load_format="dummy", device="cuda", overlap=overlap, max_running=load.streams
+    ) as engine:
+        await _stream_all(engine, load, seed=0)
+        return await _stream_all(engine, load, seed=1)
+
+
+async def _stream_all(engine: AsyncEngine, load: Load, seed: int) -> Rates:
+    params, prompts = SamplingParams(max_tokens=load.output_tokens, **SAMPLING), load.prompts(seed)
+    firsts: list[tuple[float, int, float]] = []
+    lasts: list[tuple[float, int, float]] = []
+
+    def reading() -> tuple[float, int, float]:
+        stats = engine.stats()
+        return time.monotonic(), stats.steps, stats.stage_seconds.device
+
+    async def read(prompt: list[int]) -> None:
+        async with engine.stream(prompt, params) as stream:
+            await anext(stream)
+            firsts.append(reading())
+            async for _ in stream:
+                pass
+            lasts.append(reading())
+
+    started = time.monotonic()
+    async with anyio.create_task_group() as readers:
+        for prompt in prompts:
+            readers.start_soon(read, prompt)
+    rate = load.streams * load.output_tokens / (time.monotonic() - started)
+    seconds, steps, busy = (end - start for start, end in zip(firsts[-1], lasts[0], strict=True))
+    if steps <= 0:
+        raise RuntimeError("the streams never decoded all together: make their outputs longer")
+    return Rates(rate, steps / seconds, 1 - busy / seconds)
+
+
+def run_transformers(load: Load, device: torch.device, **batching: Any) -> float:
+    """Output tokens a second. The first call, which is not timed, captures its graphs."""
+    with device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(load.model)).eval()
+    config = GenerationConfig(
+        max_new_tokens=load.output_tokens, do_sample=True, eos_token_id=-1, **SAMPLING
+    )
+    try:
+        for prompts in (load.prompts(seed=0), load.prompts(seed=1)):
+            started = time.monotonic()
+            outputs = model.generate_batch(prompts, config, persistent_manager=True, **batching)
+            seconds = time.monotonic() - started
+    finally:
+        model.destroy_cached_continuous_batching_manager()
+    tokens = sum(len(output.generated_tokens) for output in outputs.values())
+    if tokens != load.streams * load.output_tokens:
+        raise RuntimeError(f"transformers generated {tokens} tokens, which is not all of them")
+    return tokens / seconds
+
+
+def bytes_read_by_a_step(model: Path) -> int:
+    """All matrices in a two-byte type, but for the embedding. The KV cache is left out."""
+    config = read_config(model)
+    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    rows = config.layers * (attention + 3 * config.intermediate_size) + config.vocab_size
+    return 2 * rows * config.hidden_size

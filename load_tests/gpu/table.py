@@ -1,0 +1,67 @@
+"""Runs each measurement, and words it as a row beside its target."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import anyio
+import torch
+
+from headrace.backends.cuda.gpu import Gpu
+from headrace.load_tests.gpu.kernels import KernelTimer
+from headrace.load_tests.gpu.serving import (
+    SAMPLING,
+    SHAPES,
+    Load,
+    bytes_read_by_a_step,
+    run_headrace,
+    run_transformers,
+)
+from headrace.sampler.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    logits: tuple[int, int] = (128, 131_072)
+    ballast_bytes: int = 8 << 30
+    repeats: int = 30
+    solo: Load = field(default=Load(SHAPES / "8b", 1, 64, 256))
+    crowd: Load = field(default=Load(SHAPES / "0.5b", 256, 64, 256))
+    peer_options: dict[str, Any] = field(default_factory=dict)
+
+
+def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
+    """What was measured, the result, and the target on an H100."""
+    timer = KernelTimer(gpu, sizes.ballast_bytes, sizes.repeats)
+    rows, vocab_size = sizes.logits
+    for name, settings, target in (
+        ("top-k + top-p", Settings(**SAMPLING), "<= 200 us, >= 8x"),
+        ("top-p alone", Settings(top_p=0.9), ""),
+    ):
+        ours, sort = timer.samplers(rows, vocab_size, settings)
+        result = f"{ours * 1e6:,.0f} us, {sort / ours:.1f}x the sort's speed ({sort * 1e6:,.0f} us)"
+        yield f"{name}, {rows} x {vocab_size:,}", result, target
+    bandwidth = timer.bandwidth()
+    del timer
+    torch.cuda.empty_cache()
+
+    solo = anyio.run(run_headrace, sizes.solo).decode_steps_per_second
+    limit = bandwidth / bytes_read_by_a_step(sizes.solo.model)
+    result = f"{solo:,.1f} tokens/s, {solo / limit:.0%} of what {bandwidth / 1e9:,.0f} GB/s allows"
+    yield f"{sizes.solo.model.name}, one stream", result, ">= 80%"
+
+    crowd = f"{sizes.crowd.streams} streams, {sizes.crowd.model.name}"
+    on, off = (anyio.run(partial(run_headrace, sizes.crowd, overlap=o)) for o in (True, False))
+    gain = on.tokens_per_second / off.tokens_per_second
+    result = (
+        f"{on.idle_share:.1%}; {off.idle_share:.1%} without the overlap, which gains {gain:.2f}x"
+    )
+    yield f"GPU idle between steps, {crowd}", result, "< 3%"
+
+    ours, peer = (
+        on.tokens_per_second,
+        run_transformers(sizes.crowd, gpu.device, **sizes.peer_options),
+    )
+    result = f"{ours:,.0f}, {ours / peer:.2f}x transformers' {peer:,.0f}"
+    yield f"tokens/s, {crowd}", result, ">= 1.5x"
