@@ -18,6 +18,9 @@ def obstacle(index: int) -> str | None:
         return f"torch {torch.__version__} is built without CUDA"
     if index >= (count := torch.cuda.device_count()):
         return f"torch sees {count} GPUs"
+    # The count comes from NVML, which also lists GPUs whose driver is too old for this torch.
+    if not torch.cuda.is_available():
+        return f"the driver cannot start CUDA {torch.version.cuda}"
     if not importlib.util.find_spec("triton"):
         return "triton is not installed"
     if torch.cuda.get_device_capability(index) < OLDEST_CAPABILITY:
