@@ -1,4 +1,4 @@
-"""Time on the GPU's own clock: the sampler, its sort-based peer, and the memory's bandwidth."""
+"""Time on the GPU's own clock: the sampler, its sort-based peer, a step, and the bandwidth."""
 
 import math
 import statistics
@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 
 from headrace.backends.cuda.gpu import Gpu
+from headrace.backends.cuda.runner import CudaRunner
+from headrace.cache.block_pool import blocks_for
+from headrace.load_tests.gpu.serving import Load
+from headrace.model.config import read_config
+from headrace.model.random_weights import RandomWeights
+from headrace.options import EngineOptions
 from headrace.sampler.rows import Row, SlotSetup
 from headrace.sampler.settings import Settings
 from headrace.sampler.triton.sampler import TritonSampler
+from headrace.step import Span, Step
 
 
 class KernelTimer:
@@ -37,6 +44,29 @@ class KernelTimer:
             self._seconds(lambda: sampler.sample(logits, asked)),
             self._seconds(lambda: sample_by_sorting(logits, settings)),
         )
+
+    def decode_step(self, load: Load, settings: Settings) -> float:
+        """Seconds for a step halfway through the load, when the GPU never waits for the host."""
+        config, options = read_config(load.model), EngineOptions(max_running=load.streams)
+        runner = CudaRunner(self._gpu, config, RandomWeights(), config.vocab_size, options)
+        cached = load.prompt_tokens + load.output_tokens // 2
+        width, spans = blocks_for(cached + 1), []
+        for slot in range(load.streams):
+            blocks = tuple(range(slot * width, (slot + 1) * width))
+            # Unwritten blocks may hold NaN, and the sampler skips a row of NaN.
+            tokens = tuple(range(slot, slot + cached))
+            fill = Step((Span(slot, 0, tokens, blocks),), (), (), (SlotSetup(slot, settings),))
+            runner.forward(fill)
+            runner.sample(fill, None)
+            spans.append(Span(slot, cached, (slot,), blocks))
+        slots = tuple(range(load.streams))
+        step = Step(tuple(spans), slots, tuple(Row(slot, cached + 1) for slot in slots))
+
+        def launch() -> None:
+            runner.forward(step)
+            runner.sample(step, None)
+
+        return self._seconds(launch)
 
     def _seconds(self, launch: Callable[[], object]) -> float:
         launch()

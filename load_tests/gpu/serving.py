@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import anyio
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from headrace import AsyncEngine, SamplingParams
 from headrace.model.config import read_config
@@ -33,8 +34,7 @@ class Rates(NamedTuple):
     tokens_per_second: float
     """Output tokens, over the time of prefill and decode together."""
     decode_steps_per_second: float
-    idle_share: float
-    """These two cover the time from the last stream's first token to the first stream's last."""
+    """From the last stream's first token to the first stream's last."""
 
 
 async def run_headrace(load: Load, *, overlap: bool = True) -> Rates:
@@ -47,12 +47,11 @@ async def run_headrace(load: Load, *, overlap: bool = True) -> Rates:
 
 async def _stream_all(engine: AsyncEngine, load: Load, seed: int) -> Rates:
     params, prompts = SamplingParams(max_tokens=load.output_tokens, **SAMPLING), load.prompts(seed)
-    firsts: list[tuple[float, int, float]] = []
-    lasts: list[tuple[float, int, float]] = []
+    firsts: list[tuple[float, int]] = []
+    lasts: list[tuple[float, int]] = []
 
-    def reading() -> tuple[float, int, float]:
-        stats = engine.stats()
-        return time.monotonic(), stats.steps, stats.stage_seconds.device
+    def reading() -> tuple[float, int]:
+        return time.monotonic(), engine.stats().steps
 
     async def read(prompt: list[int]) -> None:
         async with engine.stream(prompt, params) as stream:
@@ -67,14 +66,14 @@ async def _stream_all(engine: AsyncEngine, load: Load, seed: int) -> Rates:
         for prompt in prompts:
             readers.start_soon(read, prompt)
     rate = load.streams * load.output_tokens / (time.monotonic() - started)
-    seconds, steps, busy = (end - start for start, end in zip(firsts[-1], lasts[0], strict=True))
+    seconds, steps = (end - start for start, end in zip(firsts[-1], lasts[0], strict=True))
     if steps <= 0:
         raise RuntimeError("the streams never decoded all together: make their outputs longer")
-    return Rates(rate, steps / seconds, 1 - busy / seconds)
+    return Rates(rate, steps / seconds)
 
 
 def run_transformers(load: Load, device: torch.device, **batching: Any) -> float:
-    """Output tokens a second. The first call, which is not timed, captures its graphs."""
+    """Output tokens a second. The first call, which is not timed, warms it up."""
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(load.model)).eval()
     config = GenerationConfig(
@@ -91,6 +90,12 @@ def run_transformers(load: Load, device: torch.device, **batching: Any) -> float
     if tokens != load.streams * load.output_tokens:
         raise RuntimeError(f"transformers generated {tokens} tokens, which is not all of them")
     return tokens / seconds
+
+
+def peer_has_flash_attention() -> bool:
+    """Without it, continuous batching also turns off its CUDA graphs and its own overlap."""
+    checks = is_flash_attn_2_available, is_flash_attn_3_available
+    return any(check(kernels_fallback_ok=True) for check in checks)
 
 
 def bytes_read_by_a_step(model: Path) -> int:

@@ -15,6 +15,7 @@ from headrace.load_tests.gpu.serving import (
     SHAPES,
     Load,
     bytes_read_by_a_step,
+    peer_has_flash_attention,
     run_headrace,
     run_transformers,
 )
@@ -43,6 +44,7 @@ def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
         result = f"{ours * 1e6:,.0f} us, {sort / ours:.1f}x the sort's speed ({sort * 1e6:,.0f} us)"
         yield f"{name}, {rows} x {vocab_size:,}", result, target
     bandwidth = timer.bandwidth()
+    step = timer.decode_step(sizes.crowd, Settings(**SAMPLING))
     del timer
     torch.cuda.empty_cache()
 
@@ -54,8 +56,11 @@ def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
     crowd = f"{sizes.crowd.streams} streams, {sizes.crowd.model.name}"
     on, off = (anyio.run(partial(run_headrace, sizes.crowd, overlap=o)) for o in (True, False))
     gain = on.tokens_per_second / off.tokens_per_second
+    # Not by the engine's own events: they count waits for the host inside a step as work.
+    idle_on, idle_off = (1 - step * rates.decode_steps_per_second for rates in (on, off))
     result = (
-        f"{on.idle_share:.1%}; {off.idle_share:.1%} without the overlap, which gains {gain:.2f}x"
+        f"{idle_on:.1%} around steps of {step * 1e3:.2f} ms; "
+        f"{idle_off:.1%} without the overlap, which gains {gain:.2f}x"
     )
     yield f"GPU idle between steps, {crowd}", result, "< 3%"
 
@@ -64,4 +69,6 @@ def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
         run_transformers(sizes.crowd, gpu.device, **sizes.peer_options),
     )
     result = f"{ours:,.0f}, {ours / peer:.2f}x transformers' {peer:,.0f}"
+    if not peer_has_flash_attention():
+        result += " (its slow path: flash attention is not installed)"
     yield f"tokens/s, {crowd}", result, ">= 1.5x"

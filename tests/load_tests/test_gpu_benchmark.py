@@ -6,23 +6,29 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig
 
-from headrace.load_tests.gpu.kernels import sample_by_sorting
+from headrace.backends.cuda.runner import CudaRunner
+from headrace.load_tests.gpu.kernels import KernelTimer, sample_by_sorting
 from headrace.load_tests.gpu.serving import SHAPES, Load, bytes_read_by_a_step
 from headrace.load_tests.gpu.table import Sizes, measure
 from headrace.sampler.settings import Settings
-from tests.support.gpu import ON_CARD, open_gpu, use_stand_in
+from tests.support.gpu import ON_CARD, open_gpu, poisoned_memory, use_stand_in
 from tests.support.models import TINY
 
 
-@pytest.mark.kernels
-def test_every_row_of_the_table_is_measured(monkeypatch, tmp_path):
-    if not ON_CARD:
-        use_stand_in(monkeypatch)
+@pytest.fixture
+def toy_model(tmp_path):
     toy = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = TINY | toy | {"max_position_embeddings": 16, "dtype": "float16"}
     AutoConfig.for_model("llama", **config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.kernels
+def test_every_row_of_the_table_is_measured(monkeypatch, toy_model):
+    if not ON_CARD:
+        use_stand_in(monkeypatch)
     batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
-    loads = Load(tmp_path, 1, 2, 5), Load(tmp_path, 2, 2, 8)
+    loads = Load(toy_model, 1, 2, 5), Load(toy_model, 2, 2, 8)
     sizes = Sizes((2, 500), 1 << 20, 1, *loads, {"continuous_batching_config": batching})
 
     rows = list(measure(open_gpu(), sizes))
@@ -35,6 +41,23 @@ def test_every_row_of_the_table_is_measured(monkeypatch, tmp_path):
         ">= 1.5x",
     ]
     assert all(re.match(r"-?\d", result) for _, result, _ in rows)
+
+
+@pytest.mark.kernels
+def test_timed_step_draws_a_token_for_every_stream(monkeypatch, toy_model):
+    sample, landings = CudaRunner.sample, []
+
+    def noting(*args):
+        landings.append(sample(*args))
+        return landings[-1]
+
+    monkeypatch.setattr(CudaRunner, "sample", noting)
+    with poisoned_memory():
+        KernelTimer(open_gpu(), 1 << 20, 1).decode_step(Load(toy_model, 2, 2, 8), Settings())
+
+    samples = landings[-1]().samples
+    assert len(samples.token_ids) == 2
+    assert not samples.failed
 
 
 def test_sort_based_peer_draws_from_the_same_tokens():
