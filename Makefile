@@ -38,7 +38,7 @@ gpu-site:
 
 wheels: | $(BIN)/pip
 	$(BIN)/pip download --dest $(WHEELS) --python-version $(WHEELS_PYTHON) --only-binary :all: \
-		msgspec structlog psutil
+		llguidance msgspec structlog psutil
 
 # mypy does not follow the folder-to-package mapping, so it reads a tree of links.
 lint: .venv/installed-dev

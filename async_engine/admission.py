@@ -1,11 +1,15 @@
 """Checks a request against the loaded model, so that nothing it holds can fail later."""
 
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from headrace.choice import Choice
 from headrace.loading import LoadedModel
+from headrace.sampler.grammar import Grammar, source_of
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import settings_for_choices
@@ -21,7 +25,7 @@ _keys = itertools.count()
 
 
 def admit(
-    model: LoadedModel, prompt: Prompt, params: SamplingParams
+    model: LoadedModel, prompt: Prompt, params: SamplingParams, window: int | None = None
 ) -> tuple[list[int], list[Choice]]:
     """The prompt's token ids and the request's choices. Safe to call from any thread."""
     if not isinstance(params, SamplingParams):
@@ -36,6 +40,8 @@ def admit(
     all_settings = settings_for_choices(
         params, model.defaults, model.eos_token_ids, model.vocab_size
     )
+    grammar = _grammar(model, params)
+    allowance = checked("window", window, Annotated[int, Meta(ge=1)] | None) or sys.maxsize
     choices, is_reply = [], param == "messages"
     for index, settings in enumerate(all_settings):
         sequence = TokenSequence(
@@ -47,9 +53,20 @@ def admit(
             NO_LOGPROBS if params.logprobs is None else params.logprobs,
             NO_LOGPROBS if params.prompt_logprobs is None else params.prompt_logprobs,
             params.cache_salt,
+            grammar.copy() if grammar else None,
+            allowance,
         )
         choices.append(Choice(index, sequence, params, model.tokenizer, is_reply=is_reply))
     return token_ids, choices
+
+
+def _grammar(model: LoadedModel, params: SamplingParams) -> Grammar | None:
+    param, source = params.format_field, source_of(params)
+    if not param or not source:
+        return None
+    if not model.grammars:
+        raise InvalidRequest(f"{param} needs a tokenizer, and none is loaded", param)
+    return model.grammars.compile(param, source)
 
 
 def _tokenize(model: LoadedModel, prompt: Any) -> tuple[str, list[int]]:

@@ -58,7 +58,7 @@ class Choice:
                 self._unread_logprobs.append(logprob)
             if chunk.end == "stop":
                 return self.finish("stop", chunk.token_id)
-            if self._text and self._text.stopped_at is not None:
+            if chunk.end == "complete" or (self._text and self._text.stopped_at is not None):
                 return self.finish("stop")
         if chunk.end == "length":
             self.finish("length")

@@ -108,14 +108,23 @@ class AsyncEngine:
 
     @asynccontextmanager
     async def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None
+        self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
     ) -> AsyncIterator[Stream]:
-        """Start a request on text, token ids or chat messages. Leaving the block frees it."""
+        """Start a request on text, token ids or chat messages. Leaving the block frees it.
+
+        With a `window`, generation stays at most that many tokens ahead of `Stream.credit`.
+        """
         running = self._started()
         _check_alive(running)
         params = SamplingParams() if params is None else params
         token_ids, choices = await anyio.to_thread.run_sync(
-            admit, running.model, prompt, params, abandon_on_cancel=True, limiter=running.tokenizing
+            admit,
+            running.model,
+            prompt,
+            params,
+            window,
+            abandon_on_cancel=True,
+            limiter=running.tokenizing,
         )
         _check_alive(running)
         stream = Stream(running.pipeline, token_ids, choices)

@@ -17,6 +17,7 @@ from headrace.model.generation_config import read_generation_config
 from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
 from headrace.results import Progress
+from headrace.sampler.grammar import GrammarCompiler
 from headrace.sampler.params import SamplingParams
 from headrace.text.tokenizer import Tokenizer
 
@@ -29,6 +30,7 @@ class LoadedModel:
     max_positions: int
     defaults: SamplingParams
     eos_token_ids: frozenset[int]
+    grammars: GrammarCompiler | None = None
 
     @property
     def context_length(self) -> int:
@@ -75,5 +77,9 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     # Outputs past the tokenizer's size only pad the matrix, and are never drawn.
     vocab_size = min(config.vocab_size, tokenizer.size)
     eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
+    # Now and not on first use: it holds the GIL for a moment, which running streams would feel.
+    grammars = GrammarCompiler(tokenizer.to_json(), vocab_size, eos_token_ids)
     device = open_device(config, Checkpoint(folder, report), vocab_size, options)
-    return LoadedModel(device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids)
+    return LoadedModel(
+        device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars
+    )

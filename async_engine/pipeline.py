@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import anyio
-from anyio.lowlevel import checkpoint
 from anyio.streams.memory import MemoryObjectReceiveStream as Inbox
 from anyio.streams.memory import MemoryObjectSendStream as Outbox
 
 from headrace.backends.device import STEPS_IN_FLIGHT, Device, Landed
+from headrace.backends.host import usable_cores
+from headrace.sampler.grammar import MaskMaker
+from headrace.sampler.rows import Masks
 from headrace.scheduler import Scheduler
 from headrace.sequence import TokenSequence
 from headrace.stats import StageSeconds, Stats
@@ -28,9 +30,13 @@ class Pipeline:
         # Keeps the device's order at forward N, sample N, forward N+1.
         self._turn = anyio.Semaphore(1, fast_acquire=True)
         self._changed = anyio.Event()
+        self._committed, self._sample_queued = anyio.Event(), anyio.Event()
+        self._make_masks: MaskMaker | None = None
+        # Its own limiter, so that a step never queues behind the host's other worker threads.
+        self._mask_thread = anyio.CapacityLimiter(1)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._last_output = (0.0, 0.0)
-        self._steps = self._computed_tokens = 0
+        self._sampled = self._steps = self._computed_tokens = 0
 
     def add(self, sequence: TokenSequence, receiver: Receiver) -> None:
         self._receivers[sequence.key] = receiver
@@ -47,6 +53,10 @@ class Pipeline:
         if sequence.paused != paused:
             sequence.paused = paused
             self._changed.set()
+
+    def credit(self, sequence: TokenSequence, tokens: int) -> None:
+        sequence.allowance += tokens
+        self._changed.set()
 
     def stats(self) -> Stats:
         scheduler, pool = self._scheduler, self._scheduler.pool
@@ -69,11 +79,14 @@ class Pipeline:
         to_sample, unsampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
         to_output, sampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
         with to_forward, planned, to_sample, unsampled, to_output, sampled:
-            async with anyio.create_task_group() as stages:
-                stages.start_soon(self._schedule, to_forward)
-                stages.start_soon(self._forward, planned, to_sample)
-                stages.start_soon(self._sample, unsampled, to_output)
-                stages.start_soon(self._output, sampled)
+            try:
+                async with anyio.create_task_group() as stages:
+                    stages.start_soon(self._schedule, to_forward)
+                    stages.start_soon(self._forward, planned, to_sample)
+                    stages.start_soon(self._sample, unsampled, to_output)
+                    stages.start_soon(self._output, sampled)
+            finally:
+                self._make_masks = None  # Ends its threads.
 
     async def _schedule(self, outbox: Outbox[Step]) -> None:
         while True:
@@ -96,10 +109,25 @@ class Pipeline:
 
     async def _sample(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
         async for step in inbox:
+            masks = await self._masks_for(step) if step.constraints else None
             with self._timing("sample"):
-                self._device.enqueue_sample(step)
+                self._device.enqueue_sample(step, masks)
+            self._sampled += 1
+            self._sample_queued.set()
             self._turn.release()
             outbox.send_nowait(step)
+
+    async def _masks_for(self, step: Step) -> Masks:
+        """They follow from the previous step's tokens, and are made while this forward runs."""
+        if self._steps < self._sampled:
+            self._committed, self._sample_queued = anyio.Event(), anyio.Event()
+            await self._committed.wait()
+        # A quarter of the cores, since the device and the loop need the rest.
+        self._make_masks = self._make_masks or MaskMaker(max(1, min(8, usable_cores() // 4)))
+        with self._timing("sample"):
+            return await anyio.to_thread.run_sync(
+                self._make_masks, step.constraints, limiter=self._mask_thread
+            )
 
     async def _output(self, inbox: Inbox[Step]) -> None:
         async for step in inbox:
@@ -107,10 +135,11 @@ class Pipeline:
             with self._timing("output"):
                 chunks = self._scheduler.commit(landed.samples)
                 self._count(step, landed)
+            self._committed.set()
             self._room.release()
             self._changed.set()
-            # Planning starts before the text is made, while the step in flight occupies the device.
-            await checkpoint()
+            # Feeding the device comes before making text, and a sample may have waited for this.
+            await self._sample_queued.wait()
             started = time.monotonic()
             with self._timing("output"):
                 for chunk in chunks:

@@ -1,11 +1,12 @@
 """Building one step within its budget, and reading its results back."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from headrace.sampler.grammar import Constraint, Grammar
 from headrace.sampler.rows import Row, Samples, SlotSetup
 from headrace.sequence import Seat
-from headrace.step import FED_BACK, Chunk, Span, Step
+from headrace.step import FED_BACK, Chunk, End, Span, Step
 
 
 class Share(NamedTuple):
@@ -27,6 +28,7 @@ class Plan:
         self._logit_tokens: list[int] = []
         self._rows: list[Row] = []
         self._setups: list[SlotSetup] = []
+        self._constraints: list[Constraint] = []
 
     @property
     def is_full(self) -> bool:
@@ -51,6 +53,8 @@ class Plan:
         if end == seat.length < sequence.max_length:
             drawn_row = len(self._rows) - 1
             seat.draws_in_flight += 1
+            if sequence.grammar:
+                self._constrain(drawn_row, sequence.grammar, sequence.settings.stop_token_ids)
         scored_rows = range(first_row, len(self._rows) if drawn_row is None else drawn_row)
         self.shares.append(Share(seat, end, scored_rows, drawn_row))
 
@@ -63,8 +67,19 @@ class Plan:
 
     def step(self) -> Step:
         return Step(
-            tuple(self._spans), tuple(self._logit_tokens), tuple(self._rows), tuple(self._setups)
+            tuple(self._spans),
+            tuple(self._logit_tokens),
+            tuple(self._rows),
+            tuple(self._setups),
+            tuple(self._constraints),
         )
+
+    def _constrain(self, index: int, grammar: Grammar, stop_token_ids: frozenset[int]) -> None:
+        """A grammar outranks `min_tokens`, so its mask takes over the ban on stop tokens."""
+        row = self._rows[index]
+        unwanted = stop_token_ids if row.ban_stop_tokens else ()
+        self._constraints.append(Constraint(index, grammar, unwanted))
+        self._rows[index] = row._replace(ban_stop_tokens=False)
 
 
 def settle(share: Share, samples: Samples) -> Chunk | None:
@@ -83,9 +98,13 @@ def settle(share: Share, samples: Samples) -> Chunk | None:
     token_id = samples.token_ids[row]
     sequence.tokens.append(token_id)
     seat.draws_in_flight -= 1
-    end: Literal["stop", "length"] | None = None
+    if grammar := sequence.grammar:
+        grammar.advance(token_id)
+    end: End | None = None
     if token_id in sequence.settings.stop_token_ids:
         end = "stop"
+    elif grammar and (grammar.error or grammar.is_complete):
+        end = "error" if grammar.error else "complete"
     elif len(sequence.tokens) == sequence.max_length:
         end = "length"
     return Chunk(sequence.key, token_id, samples.scores.get(row), prompt_scores, end)

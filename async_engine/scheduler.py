@@ -49,7 +49,7 @@ class Scheduler:
         plan = Plan(self._capacity.step_tokens, self._capacity.slots)
         short_of_blocks = False
         for seat in list(self.running.values()):
-            if plan.is_full or seat.vacated or seat.sequence.paused or not seat.unplanned:
+            if plan.is_full or seat.vacated or seat.sequence.is_held or not seat.unplanned:
                 continue
             if self._grow(seat):
                 plan.add(seat)
@@ -84,7 +84,7 @@ class Scheduler:
         return chunks
 
     def _grow(self, seat: Seat) -> bool:
-        """Give the seat a block for its next token, at the cost of paused or younger ones."""
+        """Give the seat a block for its next token, at the cost of held or younger ones."""
         while seat.length > len(seat.blocks) * BLOCK_SIZE:
             if block := self.pool.take(1):
                 seat.blocks += block
@@ -96,7 +96,7 @@ class Scheduler:
         if not self.waiting or plan.is_full:
             return
         for sequence in list(self.waiting.values()):
-            if sequence.paused:
+            if sequence.is_held:
                 continue
             while True:
                 reusable = range(sequence.reusable_blocks)
@@ -116,7 +116,7 @@ class Scheduler:
         """If so, waiting a step or two for it is cheaper than computing it twice."""
         return any(
             seat.indexed_blocks <= block < len(seat.sequence.tokens) // BLOCK_SIZE
-            and not seat.sequence.paused
+            and not seat.sequence.is_held
             and seat.sequence.hashes[block] == sequence.hashes[block]
             for seat in self.running.values()
         )
@@ -136,11 +136,11 @@ class Scheduler:
         return seat
 
     def _preempt_for(self, needy: Seat | None) -> bool:
-        """Send back a paused sequence, or else the youngest that came after `needy`."""
+        """Send back a held sequence, or else the youngest that came after `needy`."""
         if self._seats_draining:
             return False  # Room is already on its way.
         youngest_first = list(reversed(self.running.values()))
-        victims = [seat for seat in youngest_first if seat.sequence.paused]
+        victims = [seat for seat in youngest_first if seat.sequence.is_held]
         if needy:
             victims += takewhile(lambda seat: seat is not needy, youngest_first)
         if not victims:

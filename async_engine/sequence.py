@@ -1,9 +1,11 @@
 """One choice of one request, as the scheduler sees it."""
 
+import sys
 from dataclasses import dataclass, field
 
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.cache.hash_chain import HashChain
+from headrace.sampler.grammar import Grammar
 from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import Settings
 
@@ -20,6 +22,9 @@ class TokenSequence:
     logprobs: int = NO_LOGPROBS
     prompt_logprobs: int = NO_LOGPROBS
     cache_salt: str | None = None
+    grammar: Grammar | None = None
+    allowance: int = sys.maxsize
+    """How many tokens it may generate before it must wait for more credit."""
 
     prompt_length: int = field(init=False)
     hashes: HashChain = field(init=False)
@@ -37,6 +42,11 @@ class TokenSequence:
     @property
     def max_length(self) -> int:
         return self.prompt_length + self.max_tokens
+
+    @property
+    def is_held(self) -> bool:
+        """It waits for its reader, to catch up or to give credit."""
+        return self.paused or len(self.tokens) - self.prompt_length >= self.allowance
 
     @property
     def owes_scores(self) -> bool:
@@ -77,4 +87,5 @@ class Seat:
     def unplanned(self) -> int:
         sequence = self.sequence
         # Nothing follows the last token of the output, so that one is never computed.
-        return min(self.length, max(sequence.max_length - 1, sequence.prompt_length)) - self.planned
+        computed_output = max(0, min(sequence.max_tokens, sequence.allowance) - 1)
+        return min(self.length, sequence.prompt_length + computed_output) - self.planned

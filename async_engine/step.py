@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from headrace.sampler.grammar import Constraint
 from headrace.sampler.rows import Row, Scores, SlotSetup
 
 FED_BACK = -1
 """Stands for the token that a slot drew last, which so far only the device knows."""
+
+End = Literal["stop", "complete", "length", "error"]
+"""`stop` is a stop token, which is not shown. `complete` is the last token of a grammar."""
 
 
 class Span(NamedTuple):
@@ -27,6 +31,8 @@ class Step:
     rows: tuple[Row, ...]
     """What to do with each of those."""
     setups: tuple[SlotSetup, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    """Rows whose masks can be made only once all earlier steps are committed."""
 
 
 class Chunk(NamedTuple):
@@ -36,4 +42,4 @@ class Chunk(NamedTuple):
     token_id: int | None
     scores: Scores | None
     prompt_scores: tuple[Scores, ...]
-    end: Literal["stop", "length", "error"] | None
+    end: End | None

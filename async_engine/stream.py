@@ -1,15 +1,17 @@
 """One request's output, from the reader's side."""
 
 from functools import partial
-from typing import Self
+from typing import Annotated, Self
 
 import anyio
 from anyio.lowlevel import checkpoint
+from msgspec import Meta
 
 from headrace.choice import Choice
 from headrace.errors import GenerationError
 from headrace.pipeline import Pipeline
 from headrace.results import Delta, Usage
+from headrace.sampler.validation import checked
 from headrace.step import Chunk
 
 MAX_UNREAD_TOKENS = 256
@@ -39,6 +41,12 @@ class Stream:
         """Counts the tokens read so far, so it is final once the iteration ends."""
         cached_tokens = self._first_sequence.cached_tokens
         return Usage(len(self.prompt_token_ids), self._tokens_read, cached_tokens)
+
+    def credit(self, tokens: int) -> None:
+        """Let each choice of a stream with a `window` generate this many more tokens."""
+        checked("tokens", tokens, Annotated[int, Meta(ge=0)])
+        for choice in self._generating:
+            self._pipeline.credit(choice.sequence, tokens)
 
     def abort(self) -> None:
         """Stop generating. Each unfinished choice gives one last delta, finished by "abort"."""
@@ -72,6 +80,8 @@ class Stream:
     def _accept(self, choice: Choice, chunk: Chunk) -> None:
         if chunk.end == "error":
             reason = "the model's logits are not finite, or the settings allow no token at all"
+            if (grammar := choice.sequence.grammar) and grammar.error:
+                reason = f"the grammar failed: {grammar.error}"
             return self._fail(GenerationError(reason))
         try:
             choice.accept(chunk)

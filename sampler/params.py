@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -59,6 +59,11 @@ class SamplingParams:
     """False makes no text at all, labels included."""
     cache_salt: str | None = None
     """Only requests with the same salt share cached prefixes."""
+    json_schema: Mapping[str, Any] | None = None
+    """This and the next three constrain the output, and at most one may be set."""
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[Sequence[str], Meta(min_length=1)] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -68,6 +73,8 @@ class SamplingParams:
                 # A tuple, so that a list the caller goes on to change cannot change the request.
                 frozen = tuple(value) if isinstance(value, list) else value
                 object.__setattr__(self, field.name, frozen)
+        if len(formats := self._formats()) > 1:
+            raise InvalidRequest(f"{formats[1]} cannot go with {formats[0]}", formats[1])
         if self.stop and not self.detokenize:
             raise InvalidRequest("stop strings need text: use stop_token_ids or detokenize", "stop")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -78,3 +85,12 @@ class SamplingParams:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    @property
+    def format_field(self) -> str | None:
+        """The name of the field that constrains the output."""
+        return next(iter(self._formats()), None)
+
+    def _formats(self) -> list[str]:
+        names = ("json_schema", "json_object", "regex", "choice")
+        return [name for name in names if getattr(self, name) not in (None, False)]

@@ -48,7 +48,7 @@ def settings_for_choices(
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     top_k = _first_set(params.top_k, defaults.top_k, 0)
     stop_token_ids = frozenset(params.stop_token_ids).union(
-        () if params.ignore_eos else eos_token_ids
+        () if params.ignore_eos and not params.format_field else eos_token_ids
     )
     # An unseeded request gets a seed too, so that a preemption cannot change its tokens.
     seed = secrets.randbits(64) if params.seed is None else params.seed

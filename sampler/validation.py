@@ -17,6 +17,8 @@ class InvalidRequest(ValueError):
 def checked(param: str, value: object, kind: Any) -> Any:
     """Return `value` as the annotated type `kind`, or refuse it by name."""
     try:
+        if isinstance(value, str):
+            value.encode()  # A lone surrogate is no text, and Rust refuses it.
         return msgspec.convert(value, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidRequest(f"{param} is {_brief(value)}: {error}", param) from None

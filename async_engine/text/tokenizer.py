@@ -65,6 +65,10 @@ class Tokenizer:
             raise LoadError(f"no tokenizer vocabulary in {folder}: {advice}")
         return cls(source)
 
+    def to_json(self) -> str:
+        """As tokenizer.json would hold it."""
+        return str(self._backend.to_str())
+
     def encode(self, text: str) -> list[int]:
         """A raw prompt: special tokens are read as such, and BOS is added if it is due."""
         check_unicode("prompt", text)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.anyio
 
 TOKENS = 12
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 1.0}
+FIELDS = {"plain": {}, "penalised": PENALTIES, "constrained": {"regex": "[a-z]{200}"}}
 
 
 class Gate:
@@ -59,14 +60,14 @@ async def generate(model, fields, **options):
         return engine.stats().stage_seconds
 
 
-@pytest.mark.parametrize("fields", [{}, PENALTIES], ids=["plain", "penalised"])
+@pytest.mark.parametrize("fields", FIELDS.values(), ids=FIELDS)
 async def test_a_sample_finishes_while_the_text_before_it_is_held(tiny_llama, monkeypatch, fields):
     gate = Gate(monkeypatch)
     await generate(tiny_llama, fields, threads=1)
     assert gate.next_sample_done == [True] * (TOKENS - 1) + [False]
 
 
-@pytest.mark.parametrize("fields", [{}, PENALTIES], ids=["plain", "penalised"])
+@pytest.mark.parametrize("fields", FIELDS.values(), ids=FIELDS)
 async def test_without_overlap_no_step_starts_until_the_text_is_made(
     tiny_llama, monkeypatch, fields
 ):
