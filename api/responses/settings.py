@@ -1,0 +1,60 @@
+"""What an operator may set about responses."""
+
+import argparse
+import math
+from dataclasses import dataclass, fields
+from typing import Literal, Self, get_args
+
+Supersede = Literal["none", "lane", "socket"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ResponseSettings:
+    supersede: Supersede = "none"
+    store_bytes: int = 256 * 2**20
+    store_seconds: float = 3600.0
+    max_background: int = 256
+    ping_seconds: float = 20.0
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
+        defaults = cls()
+        group = parser.add_argument_group("responses")
+        group.add_argument(
+            "--supersede",
+            choices=get_args(Supersede),
+            default=defaults.supersede,
+            help="what a new response on a socket cancels first (default: %(default)s)",
+        )
+        for name, kind, meaning in (
+            ("store_bytes", _count, "memory for ended responses"),
+            ("store_seconds", _seconds, "how long an unused response is kept"),
+            ("max_background", _count, "most background responses unfinished at once"),
+            ("ping_seconds", _seconds, "time between websocket pings"),
+        ):
+            group.add_argument(
+                "--" + name.replace("_", "-"),
+                type=kind,
+                default=getattr(defaults, name),
+                metavar="N",
+                help=f"{meaning} (default: %(default)s)",
+            )
+
+    @classmethod
+    def from_flags(cls, flags: argparse.Namespace) -> Self:
+        return cls(**{field.name: getattr(flags, field.name) for field in fields(cls)})
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
