@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from headrace.chat.prompt import Chat
 from headrace.errors import EngineError, GenerationError, LoadError
-from headrace.results import Delta, Logprob, Progress, Result, Usage
+from headrace.results import Delta, Logprob, Part, Progress, Result, Usage
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.validation import InvalidRequest
 
@@ -22,12 +23,14 @@ else:
 
 __all__ = [
     "AsyncEngine",
+    "Chat",
     "Delta",
     "EngineError",
     "GenerationError",
     "InvalidRequest",
     "LoadError",
     "Logprob",
+    "Part",
     "Progress",
     "Result",
     "SamplingParams",

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from headrace.chat.prompt import Chat, Messages
 from headrace.choice import Choice
 from headrace.loading import LoadedModel
 from headrace.sampler.grammar import Grammar, source_of
@@ -16,7 +17,7 @@ from headrace.sampler.settings import settings_for_choices
 from headrace.sampler.validation import InvalidRequest, check_token_ids, checked
 from headrace.sequence import TokenSequence
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages | Chat
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """Only a vocabulary's few longest tokens come near this. Prose averages about four."""
@@ -71,6 +72,8 @@ def _grammar(model: LoadedModel, params: SamplingParams) -> Grammar | None:
 
 def _tokenize(model: LoadedModel, prompt: Any) -> tuple[str, list[int]]:
     """The name that errors give the prompt, and its ids."""
+    if isinstance(prompt, Chat):
+        prompt = prompt.messages
     is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
     if not is_chat and not isinstance(prompt, str):
         return "prompt", checked("prompt", prompt, list[int])

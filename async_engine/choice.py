@@ -1,6 +1,6 @@
 """Turns one sequence's chunks into what its reader has yet to see."""
 
-from headrace.results import Delta, FinishReason, Logprob
+from headrace.results import Delta, FinishReason, Logprob, Part
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.rows import Scores
 from headrace.sequence import TokenSequence
@@ -72,14 +72,16 @@ class Choice:
         self.finish_reason, self._stop_reason = reason, stop_reason
 
     def take_unread(self) -> Delta:
+        text = "".join(self._unread_text)
         delta = Delta(
             self.index,
-            "".join(self._unread_text),
+            text,
             self.unread_ids,
             self._unread_logprobs,
             self.finish_reason,
             self._stop_reason,
             self._prompt_logprobs,
+            (Part("text", text),) if text else (),
         )
         self._unread_text.clear()
         self.unread_ids, self._prompt_logprobs = [], None

@@ -15,7 +15,7 @@ from headrace.errors import EngineError
 from headrace.loading import LoadedModel, load
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
-from headrace.results import Delta, Progress, Result
+from headrace.results import Delta, Progress, Result, merged
 from headrace.sampler.params import SamplingParams
 from headrace.stats import Stats
 from headrace.stream import Stream
@@ -200,4 +200,5 @@ def _joined(deltas: list[Delta]) -> Delta:
         last.finish_reason,
         last.stop_reason,
         first.prompt_logprobs,
+        merged(chain.from_iterable(delta.parts for delta in deltas)),
     )

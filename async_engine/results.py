@@ -1,9 +1,12 @@
 """What the engine gives back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort"]
+PartKind = Literal["text", "reasoning", "call", "arguments"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +26,33 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class Part:
+    """A piece of the output, never empty.
+
+    A "call" opens a tool call and holds its whole name. "arguments" is a piece of the JSON of the
+    latest call.
+    """
+
+    kind: PartKind
+    text: str
+
+
+def merged(parts: Iterable[Part]) -> tuple[Part, ...]:
+    """The same output in as few parts as can hold it."""
+    fewest: list[Part] = []
+    for kind, run in groupby(parts, lambda part: part.kind):
+        fewest += run if kind == "call" else [Part(kind, "".join(part.text for part in run))]
+    return tuple(fewest)
+
+
+@dataclass(frozen=True, slots=True)
 class Delta:
     """All that one choice has gained since it was last read."""
 
     index: int
     """Which of the request's `n` choices this is."""
     text: str
+    """The answer alone, without reasoning or tool calls."""
     token_ids: list[int]
     """A final stop token is listed here, though its text is not shown."""
     logprobs: list[Logprob] | None = None
@@ -38,6 +62,12 @@ class Delta:
     """The stop string or stop token id that ended the choice."""
     prompt_logprobs: list[Logprob | None] | None = None
     """On a choice's first delta, if asked for. The first prompt token has none."""
+    parts: tuple[Part, ...] = ()
+    """Text, reasoning and tool calls, in the order they came."""
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "reasoning")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +77,8 @@ class Usage:
     """Summed over all choices."""
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
+    reasoning_tokens: int = 0
+    """How many of `completion_tokens` were spent on reasoning."""
 
     @property
     def total_tokens(self) -> int:
@@ -60,6 +92,17 @@ class Result(Delta):
     choices: list[Delta]
     prompt_token_ids: list[int]
     usage: Usage
+
+    @property
+    def tool_calls(self) -> list[tuple[str, str]]:
+        """The name and the JSON arguments of each call."""
+        calls: list[tuple[str, str]] = []
+        for part in self.parts:
+            if part.kind == "call":
+                calls.append((part.text, ""))
+            elif part.kind == "arguments":
+                calls[-1] = (calls[-1][0], calls[-1][1] + part.text)
+        return calls
 
 
 @dataclass(frozen=True, slots=True)

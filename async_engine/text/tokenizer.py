@@ -1,10 +1,11 @@
 """Text to token ids and back."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from headrace.chat.prompt import Chat, Messages
 from headrace.errors import LoadError
 from headrace.text.chat import ChatTemplate
 from headrace.text.chat_encoder import ChatEncoder
@@ -24,6 +25,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = False
+        self._source = source
         self._backend = backend
         decoder = backend.decoder
         self._spelling = spelling_of(
@@ -69,15 +71,23 @@ class Tokenizer:
         """As tokenizer.json would hold it."""
         return str(self._backend.to_str())
 
-    def encode(self, text: str) -> list[int]:
+    def info(self) -> dict[str, Any]:
+        """What a client needs to write prompts of its own."""
+        names = ("eos_token", "bos_token", "pad_token", "chat_template")
+        return {name: getattr(self._source, name) for name in names}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt: special tokens are read as such, and BOS is added if it is due."""
         check_unicode("prompt", text)
         # Only the batch calls release the GIL.
-        token_ids: list[int] = self._backend.encode_batch_fast([text])[0].ids
-        return token_ids[1:] if token_ids[:2] == self._double_bos else token_ids
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        is_doubled = add_special_tokens and token_ids[:2] == self._double_bos
+        return token_ids[1:] if is_doubled else token_ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, chat: Chat | Messages) -> list[int]:
         """The prompt for the assistant's next reply. No message can write a special token."""
+        messages = chat.messages if isinstance(chat, Chat) else chat
         return self._chat_encoder.encode(self._template.render(messages))
 
     def token_bytes(self, token_id: int) -> bytes:

@@ -1,0 +1,1 @@
+"""Chat: prompts from messages, and replies into text, reasoning and tool calls."""

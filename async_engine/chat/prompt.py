@@ -1,0 +1,27 @@
+"""A conversation as a prompt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """Messages and tools have the shapes that OpenAI's chat completions give them."""
+
+    messages: Messages
+    _: KW_ONLY
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    """`auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`."""
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+    """Go on with the last message, which is the assistant's, and start no new one."""
+    truncate: bool = False
+    """Drop the oldest turns, but no system message, until the prompt and its output fit."""
+    earlier_token_ids: Sequence[int] = ()
+    """An earlier request's prompt and output. As far as the rendered chat begins with their text,
+    these very ids are used, so that their KV blocks are too."""
