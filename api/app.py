@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from headrace.api import limits
 from headrace.api.completions.route import create_completion
 from headrace.api.errors import ApiError, report
-from headrace.api.responses.websocket import serve_websocket
+from headrace.api.responses.routes import response_routes
 from headrace.api.served_model import ServedModel
 from headrace.api.wire import Json, json_response
 
@@ -30,7 +30,7 @@ def build_app(served: ServedModel) -> web.Application:
             web.get("/v1/models", partial(_list_models, served)),
             web.get("/v1/models/{name:.+}", partial(_retrieve_model, served)),
             web.post("/v1/completions", partial(create_completion, served)),
-            web.get("/v1/responses", partial(serve_websocket, served, stopping)),
+            *response_routes(served, stopping),
         ]
     )
     return app

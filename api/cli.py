@@ -9,18 +9,24 @@ from typing import cast, get_args
 import anyio
 
 from headrace.api.logs import configure_logs
+from headrace.api.responses.settings import ResponseSettings
 from headrace.api.serve import serve
+from headrace.api.served_model import ServedModel
 from headrace.options import Dtype, EngineKeywords, LoadFormat
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = vars(build_parser().parse_args(argv))
-    model = arguments["model"]
-    name = arguments["served_model_name"] or model
-    options = {key: arguments[key] for key in EngineKeywords.__annotations__ if key in arguments}
+    flags = build_parser().parse_args(argv)
+    sys.exit(flags.run(flags))
+
+
+def _serve(flags: argparse.Namespace) -> int:
+    served = ServedModel(flags.served_model_name or flags.model, ResponseSettings.from_flags(flags))
+    options = {key: getattr(flags, key) for key in EngineKeywords.__annotations__ if key in flags}
     configure_logs()
-    host, port = arguments["host"], arguments["port"]
-    sys.exit(anyio.run(serve, model, name, host, port, cast(EngineKeywords, options)))
+    return anyio.run(
+        serve, flags.model, served, flags.host, flags.port, cast(EngineKeywords, options)
+    )
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -32,6 +38,8 @@ def build_parser() -> argparse.ArgumentParser:
     command = commands.add_parser("serve", help=summary, description=summary)
     _add_server_flags(command)
     _add_engine_flags(command)
+    ResponseSettings.add_flags(command)
+    command.set_defaults(run=_serve)
     return parser
 
 

@@ -8,21 +8,15 @@ import msgspec
 
 from headrace import InvalidRequest, SamplingParams
 from headrace.api.errors import under_wire_names
+from headrace.api.formats import FORMAT_FIELDS, format_fields, requested_format
 from headrace.api.wire import Json, Unsupported, refuse_unsupported
+
+__all__ = ["format_fields", "sampling_params", "sampling_wire_names"]
 
 _WIRE_NAMES = {"logprobs_as_token_ids": "return_tokens_as_token_ids"}
 
 # Other servers honour these, so ignoring one would quietly give a different answer.
 _UNSUPPORTED: Unsupported = {
-    "response_format": [{"type": "text"}],
-    "tools": [[]],
-    "structured_outputs": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "grammar": [""],
-    "json_schema": [],
     "allowed_token_ids": [],
     "bad_words": [[]],
     "logits_processors": [[]],
@@ -41,16 +35,23 @@ def sampling_params(body: Json, wire_names: Mapping[str, str] | None = None) -> 
     Values go through as they came, because `SamplingParams` is the one validator.
     """
     refuse_unsupported(body, _UNSUPPORTED)
-    wire_names = {**_WIRE_NAMES, **(wire_names or {})}
+    output_format, format_names = requested_format(body)
+    wire_names = {**_WIRE_NAMES, **(wire_names or {}), **format_names}
     values = {
         field.name: body[wire_name]
         for field in fields(SamplingParams)
-        if (wire_name := wire_names.get(field.name, field.name)) in body
+        if field.name not in FORMAT_FIELDS
+        and (wire_name := wire_names.get(field.name, field.name)) in body
     }
     if "logit_bias" in values:
         values["logit_bias"] = _with_integer_keys(values["logit_bias"])
     with under_wire_names(wire_names):
-        return SamplingParams(**values)
+        return SamplingParams(**values, **output_format)
+
+
+def sampling_wire_names(body: Json) -> dict[str, str]:
+    """For `under_wire_names` around the engine, which is where a grammar is refused."""
+    return _WIRE_NAMES | requested_format(body)[1]
 
 
 def _with_integer_keys(logit_bias: object) -> dict[int, Any]:

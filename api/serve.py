@@ -22,10 +22,11 @@ if TYPE_CHECKING:
     from headrace import AsyncEngine
 
 
-async def serve(model: str, name: str, host: str, port: int, options: EngineKeywords) -> int:
+async def serve(
+    model: str, served: ServedModel, host: str, port: int, options: EngineKeywords
+) -> int:
     """Serve until a signal or a failure, and return the exit code."""
     started = time.monotonic()
-    served = ServedModel(name)
     stop = anyio.Event()
 
     def on_signal(number: int) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from headrace import EngineError, SamplingParams
 from headrace.api.errors import ApiError
 from headrace.api.logs import log
+from headrace.api.responses.settings import ResponseSettings
 from headrace.api.wire import Json
 
 if TYPE_CHECKING:
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 class ServedModel:
     """A model's public name and, once it has loaded, its engine."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, responses: ResponseSettings | None = None) -> None:
         self.name = name
+        self.responses = responses or ResponseSettings()
         self.created = int(time.time())
         self._engine: AsyncEngine | None = None
 
@@ -49,11 +51,11 @@ class ServedModel:
 
     @asynccontextmanager
     async def stream(
-        self, request_id: str, prompt: "Prompt", params: SamplingParams
+        self, request_id: str, prompt: "Prompt", params: SamplingParams, window: int | None = None
     ) -> AsyncIterator["Stream"]:
         """Run one engine request, and log its size however it ends."""
         started = time.monotonic()
-        async with self.engine.stream(prompt, params) as stream:
+        async with self.engine.stream(prompt, params, window=window) as stream:
             try:
                 yield stream
             finally:

@@ -11,7 +11,7 @@ from headrace.api.sampling import sampling_params
 from headrace.api.wire import Json, Unsupported, convert, refuse_unsupported
 from headrace.sampler.validation import checked
 
-_UNSUPPORTED: Unsupported = {"suffix": [""], "add_special_tokens": [True]}
+_UNSUPPORTED: Unsupported = {"suffix": [""], "tools": [[]], "add_special_tokens": [True]}
 
 
 class _StreamOptions(msgspec.Struct):

@@ -76,9 +76,9 @@ def run_server(folder, model, *flags, command=(HEADRACE,)):
 
 
 @asynccontextmanager
-async def serving(engine):
+async def serving(engine, responses=None):
     """Serve an open engine from this process, and give the URL."""
-    served = ServedModel(engine.model)
+    served = ServedModel(engine.model, responses)
     served.attach(engine)
     async with listening(served, "127.0.0.1", 0) as url:
         yield url
