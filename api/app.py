@@ -1,6 +1,7 @@
 """The aiohttp application: its routes, and how it listens."""
 
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -9,27 +10,35 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from headrace.api import limits
-from headrace.api.completions.route import create_completion
+from headrace.api.completions.routes import completion_routes
 from headrace.api.errors import ApiError, report
 from headrace.api.responses.routes import response_routes
 from headrace.api.served_model import ServedModel
+from headrace.api.tokenizer_routes import tokenizer_routes
 from headrace.api.wire import Json, json_response
 
 
 def build_app(served: ServedModel) -> web.Application:
     stopping = anyio.Event()
+    # Two, so that one long text does not hold up the short ones. More would slow the model.
+    tokenizing = ThreadPoolExecutor(2, "tokenizer-routes")
 
     async def announce_stop(_: web.Application) -> None:
         stopping.set()
 
+    async def end_threads(_: web.Application) -> None:
+        tokenizing.shutdown(wait=False, cancel_futures=True)
+
     app = web.Application(middlewares=[_errors_as_json], client_max_size=limits.MAX_BODY_BYTES)
     app.on_shutdown.append(announce_stop)
+    app.on_cleanup.append(end_threads)
     app.add_routes(
         [
             web.get("/health", partial(_health, served)),
             web.get("/v1/models", partial(_list_models, served)),
             web.get("/v1/models/{name:.+}", partial(_retrieve_model, served)),
-            web.post("/v1/completions", partial(create_completion, served)),
+            *completion_routes(served),
+            *tokenizer_routes(served, tokenizing),
             *response_routes(served, stopping),
         ]
     )

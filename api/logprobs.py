@@ -1,6 +1,7 @@
 """How any route spells a token and its logprob."""
 
 from headrace import Logprob
+from headrace.api.wire import Json
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot hold."""
@@ -15,18 +16,33 @@ def id_label(token_id: int) -> str:
 
 
 def label(record: Logprob) -> str:
+    return id_label(record.token_id) if record.token_bytes is None else spelled(record.token_bytes)
+
+
+def spelled(token_bytes: bytes) -> str:
     """The token's text. A piece of a character is spelled in bytes, as OpenAI does."""
-    if record.token is None or record.token_bytes is None:
-        return id_label(record.token_id)
     try:
-        record.token_bytes.decode()
+        return token_bytes.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in record.token_bytes)
-    return record.token
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+
+
+def by_token_id(records: list[Logprob | None], count: int) -> list[dict[int, Json] | None]:
+    """vLLM's shape for prompt logprobs, with the prompt's own token first at each position."""
+    return [
+        None
+        if record is None
+        else {each.token_id: _ranked(each) for each in (record, *record.top[:count])}
+        for record in records
+    ]
+
+
+def _ranked(record: Logprob) -> Json:
+    return {"logprob": finite(record), "rank": record.rank, "decoded_token": record.token}
 
 
 def with_bytes(record: Logprob) -> dict[str, object]:
-    """The entry that the Responses API gives for one token."""
+    """The entry that chat completions and Responses give for one token."""
     return {**_entry(record), "top_logprobs": [_entry(other) for other in record.top]}
 
 

@@ -34,9 +34,10 @@ def sampling_params(body: Json, wire_names: Mapping[str, str] | None = None) -> 
 
     Values go through as they came, because `SamplingParams` is the one validator.
     """
-    refuse_unsupported(body, _UNSUPPORTED)
     output_format, format_names = requested_format(body)
     wire_names = {**_WIRE_NAMES, **(wire_names or {}), **format_names}
+    renamed = wire_names.values()
+    refuse_unsupported(body, {key: _UNSUPPORTED[key] for key in _UNSUPPORTED if key not in renamed})
     values = {
         field.name: body[wire_name]
         for field in fields(SamplingParams)

@@ -3,8 +3,8 @@
 import math
 
 from headrace import Delta, Logprob
-from headrace.api.completions.choices import ChoiceRenderer
-from headrace.api.completions.request import parse_completion_request
+from headrace.api.completions.text_choices import ChoiceRenderer
+from headrace.api.completions.text_request import parse_text_request
 
 
 def record(token_id, token_bytes, logprob, top=()):
@@ -12,7 +12,7 @@ def record(token_id, token_bytes, logprob, top=()):
 
 
 def rendered(*records):
-    request = parse_completion_request({"prompt": [1], "logprobs": 5})
+    request = parse_text_request({"prompt": [1], "logprobs": 5})
     delta = Delta(0, "", [each.token_id for each in records], list(records))
     return ChoiceRenderer(request, 0, [1], [1], None).render(delta).logprobs
 

@@ -238,7 +238,7 @@ def test_null_and_harmless_fields_change_nothing(server, complete):
         ("echo", "yes"),
         ("best_of", 2),
         ("suffix", "the end"),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "xml"}),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -1,15 +1,17 @@
-"""The engine's deltas as the `choices` of a completion."""
+"""The engine's deltas as the `choices` of a text completion."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from headrace import Delta, Logprob
-from headrace.api.completions.request import CompletionRequest
-from headrace.api.logprobs import finite, id_label, label
+from headrace.api.completions.text_request import TextRequest
+from headrace.api.logprobs import by_token_id, finite, id_label, label
 from headrace.api.wire import Json
 
 if TYPE_CHECKING:
+    from headrace.stream import Stream
     from headrace.text.tokenizer import Tokenizer
 
 
@@ -23,7 +25,7 @@ class Logprobs(msgspec.Struct):
 
 
 class Choice(msgspec.Struct, omit_defaults=True):
-    """A piece of one choice. A whole reply is the streamed pieces, joined."""
+    """A piece of one choice, or all of it."""
 
     index: int
     text: str
@@ -35,21 +37,41 @@ class Choice(msgspec.Struct, omit_defaults=True):
     prompt_logprobs: list[dict[int, Json] | None] | None = None
 
 
-def joined(pieces: list[Choice]) -> Choice:
-    whole = msgspec.structs.replace(
-        pieces[0],
-        text="".join(piece.text for piece in pieces),
-        finish_reason=pieces[-1].finish_reason,
-        stop_reason=pieces[-1].stop_reason,
-    )
-    if whole.token_ids is not None:
-        whole.token_ids = [token for piece in pieces for token in piece.token_ids or ()]
-    if whole.logprobs is not None:
-        whole.logprobs = Logprobs()
-        for column in Logprobs.__struct_fields__:
-            for piece in pieces:
-                getattr(whole.logprobs, column).extend(getattr(piece.logprobs, column))
-    return whole
+class TextChoices:
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, request: TextRequest, tokenizer: "Tokenizer | None", streams: "Sequence[Stream]"
+    ) -> None:
+        n = request.params.n
+        self._renderers = [
+            ChoiceRenderer(request, index, prompt, streams[position].prompt_token_ids, tokenizer)
+            for position, prompt in enumerate(request.prompts)
+            for index in range(position * n, (position + 1) * n)
+        ]
+
+    def render(self, index: int, delta: Delta) -> list[Choice]:
+        return [self._renderers[index].render(delta)]
+
+    def about_prompt(self) -> Json:
+        """There may be many prompts, so each choice tells of its own."""
+        return {}
+
+    def joined(self, pieces: list[Choice]) -> Choice:
+        whole = msgspec.structs.replace(
+            pieces[0],
+            text="".join(piece.text for piece in pieces),
+            finish_reason=pieces[-1].finish_reason,
+            stop_reason=pieces[-1].stop_reason,
+        )
+        if whole.token_ids is not None:
+            whole.token_ids = [token for piece in pieces for token in piece.token_ids or ()]
+        if whole.logprobs is not None:
+            whole.logprobs = Logprobs()
+            for column in Logprobs.__struct_fields__:
+                for piece in pieces:
+                    getattr(whole.logprobs, column).extend(getattr(piece.logprobs, column))
+        return whole
 
 
 class ChoiceRenderer:
@@ -57,7 +79,7 @@ class ChoiceRenderer:
 
     def __init__(
         self,
-        request: CompletionRequest,
+        request: TextRequest,
         index: int,
         prompt: str | list[int],
         prompt_token_ids: list[int],
@@ -90,9 +112,7 @@ class ChoiceRenderer:
         if request.return_token_ids:
             piece.prompt_token_ids = self._prompt_token_ids
         if (count := request.prompt_logprobs) is not None:
-            piece.prompt_logprobs = [
-                None if record is None else _by_token_id(record, count) for record in records
-            ]
+            piece.prompt_logprobs = by_token_id(records, count)
         if not request.echo:
             return
         prompt_text = self._prompt_text()
@@ -138,11 +158,3 @@ def _by_label(record: Logprob, count: int) -> dict[str, float]:
         entries[key] = finite(other)
     entries[own_label] = finite(record)
     return entries
-
-
-def _by_token_id(record: Logprob, count: int) -> dict[int, Json]:
-    """vLLM's shape for one prompt position, with the prompt's own token first."""
-    return {
-        entry.token_id: {"logprob": finite(entry), "rank": entry.rank, "decoded_token": entry.token}
-        for entry in (record, *record.top[:count])
-    }

@@ -1,0 +1,147 @@
+"""The engine's deltas as the `choices` of a chat completion."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from headrace import Delta, Logprob, Part
+from headrace.api.completions.request import CompletionRequest
+from headrace.api.logprobs import by_token_id, with_bytes
+from headrace.api.wire import Json, new_id
+
+if TYPE_CHECKING:
+    from headrace.stream import Stream
+
+
+class Function(msgspec.Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class ToolCall(msgspec.Struct, omit_defaults=True):
+    index: int
+    function: Function
+    id: str | None = None
+    type: str | None = None
+
+
+class Message(msgspec.Struct, omit_defaults=True):
+    role: str | None = None
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+class Logprobs(msgspec.Struct):
+    content: list[dict[str, object]]
+
+
+class Piece(msgspec.Struct, omit_defaults=True):
+    index: int
+    delta: Message
+    finish_reason: str | None
+    logprobs: Logprobs | None = None
+    stop_reason: str | int | None = None
+    token_ids: list[int] | None = None
+
+
+class ChatChoices:
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request: CompletionRequest, streams: "Sequence[Stream]") -> None:
+        self._request = request
+        self._prompt_token_ids = streams[0].prompt_token_ids
+        self._prompt_logprobs: list[Logprob | None] | None = None
+        self._calls = [0] * request.params.n
+        self._has_begun = False
+
+    def render(self, index: int, delta: Delta) -> list[Piece]:
+        """One part to a piece, since some clients read only the first thing that a chunk holds."""
+        pieces = [Piece(index, self._message(index, part), None) for part in delta.parts]
+        has_records = delta.token_ids and (delta.logprobs or self._request.return_token_ids)
+        # Clients that see a tool call in a chunk do not all look for the end in it too.
+        ends_apart = delta.finish_reason and (not pieces or self._calls[index])
+        if ends_apart or (has_records and not pieces):
+            pieces.append(Piece(index, Message(), None))
+        if has_records:
+            self._add_records(pieces[0], delta)
+        if delta.finish_reason:
+            called = delta.finish_reason == "stop" and self._calls[index]
+            pieces[-1].finish_reason = "tool_calls" if called else delta.finish_reason
+            pieces[-1].stop_reason = delta.stop_reason
+        return pieces if self._has_begun else self._begin(delta) + pieces
+
+    def about_prompt(self) -> Json:
+        fields: Json = {}
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = self._prompt_token_ids
+        if (count := self._request.params.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = by_token_id(self._prompt_logprobs or [], count)
+        return fields
+
+    def joined(self, pieces: list[Piece]) -> Json:
+        whole: Json = {
+            "index": pieces[0].index,
+            "message": _whole_message([piece.delta for piece in pieces]),
+            "finish_reason": pieces[-1].finish_reason,
+            "stop_reason": pieces[-1].stop_reason,
+            "logprobs": None,
+        }
+        if self._request.params.logprobs is not None:
+            scored = [piece.logprobs for piece in pieces if piece.logprobs]
+            whole["logprobs"] = Logprobs([entry for each in scored for entry in each.content])
+        if self._request.return_token_ids:
+            whole["token_ids"] = [token for piece in pieces for token in piece.token_ids or ()]
+        return whole
+
+    def _begin(self, first: Delta) -> list[Piece]:
+        """Sent with the first token, so that no benchmark takes them for an earlier one.
+
+        The SDK's accumulator needs choices to open in order, and doubles an opening's logprobs.
+        """
+        self._has_begun = True
+        self._prompt_logprobs = first.prompt_logprobs
+        return [Piece(index, Message("assistant", ""), None) for index in range(len(self._calls))]
+
+    def _message(self, index: int, part: Part) -> Message:
+        match part.kind:
+            case "text":
+                return Message(content=part.text)
+            case "reasoning":
+                return Message(reasoning_content=part.text)
+            case "call":
+                function = Function("", part.text)
+                call = ToolCall(self._calls[index], function, new_id("call_"), "function")
+                self._calls[index] += 1
+            case "arguments":
+                call = ToolCall(self._calls[index] - 1, Function(part.text))
+        return Message(tool_calls=(call,))
+
+    def _add_records(self, piece: Piece, delta: Delta) -> None:
+        if delta.logprobs:
+            piece.logprobs = Logprobs([with_bytes(record) for record in delta.logprobs])
+        if self._request.return_token_ids:
+            piece.token_ids = delta.token_ids
+
+
+def _whole_message(deltas: list[Message]) -> Json:
+    message: Json = {"role": "assistant", "content": "".join(each.content or "" for each in deltas)}
+    if reasoning := "".join(each.reasoning_content or "" for each in deltas):
+        message["reasoning_content"] = reasoning
+    calls: dict[int, list[ToolCall]] = {}
+    for delta in deltas:
+        for call in delta.tool_calls:
+            calls.setdefault(call.index, []).append(call)
+    if calls:
+        message["content"] = message["content"] or None
+        message["tool_calls"] = [_whole_call(pieces) for pieces in calls.values()]
+    return message
+
+
+def _whole_call(pieces: list[ToolCall]) -> Json:
+    function = Function(
+        "".join(each.function.arguments for each in pieces), pieces[0].function.name
+    )
+    return {"id": pieces[0].id, "type": "function", "function": function}

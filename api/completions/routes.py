@@ -1,0 +1,33 @@
+"""Where completions are served."""
+
+from functools import partial
+
+from aiohttp import web
+
+from headrace.api.completions.chat_choices import ChatChoices
+from headrace.api.completions.chat_request import parse_chat_request
+from headrace.api.completions.runner import complete
+from headrace.api.completions.text_choices import TextChoices
+from headrace.api.completions.text_request import parse_text_request
+from headrace.api.served_model import ServedModel
+from headrace.api.wire import new_id, parse_body
+
+
+def completion_routes(served: ServedModel) -> list[web.RouteDef]:
+    return [
+        web.post("/v1/completions", partial(_complete_text, served)),
+        web.post("/v1/chat/completions", partial(_complete_chat, served)),
+    ]
+
+
+async def _complete_text(served: ServedModel, http_request: web.Request) -> web.StreamResponse:
+    body = parse_body(await http_request.read())
+    request = parse_text_request(served.request_defaults | body)
+    choices = partial(TextChoices, request, served.engine.tokenizer)
+    return await complete(served, http_request, new_id("cmpl-"), request, choices)
+
+
+async def _complete_chat(served: ServedModel, http_request: web.Request) -> web.StreamResponse:
+    request = parse_chat_request(parse_body(await http_request.read()))
+    choices = partial(ChatChoices, request)
+    return await complete(served, http_request, new_id("chatcmpl-"), request, choices)

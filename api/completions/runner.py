@@ -1,0 +1,150 @@
+"""Runs a request to either completion route and sends its reply, whole or streamed."""
+
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+import anyio
+from aiohttp import web
+
+from headrace import Delta
+from headrace.api.completions.request import CompletionRequest
+from headrace.api.errors import report, under_wire_names
+from headrace.api.served_model import ServedModel
+from headrace.api.sse import EventStream
+from headrace.api.wire import Json, json_response
+
+if TYPE_CHECKING:
+    from headrace.stream import Stream
+
+
+class Piece(Protocol):
+    """What one chunk says about one choice."""
+
+    index: int
+
+
+class Choices(Protocol):
+    """How a route words its output. A whole reply is the streamed pieces, joined."""
+
+    whole_object: str
+    chunk_object: str
+
+    def render(self, index: int, delta: Delta) -> Sequence[Piece]: ...
+
+    def joined(self, pieces: list[Any]) -> object: ...
+
+    def about_prompt(self) -> Json:
+        """Fields beside `choices`, for the whole reply or the first chunk."""
+
+
+async def complete(
+    served: ServedModel,
+    http_request: web.Request,
+    completion_id: str,
+    request: CompletionRequest,
+    make_choices: "Callable[[Sequence[Stream]], Choices]",
+) -> web.StreamResponse:
+    served.check_name(request.fields.model)
+    async with AsyncExitStack() as stack:
+        # Every prompt is accepted before the status line is sent.
+        with under_wire_names(request.wire_names):
+            streams = [
+                await stack.enter_async_context(served.stream(completion_id, each, request.params))
+                for each in request.prompts
+            ]
+        header = {"id": completion_id, "created": int(time.time()), "model": served.name}
+        completion = _Completion(header, request, streams, make_choices(streams))
+        if request.fields.stream:
+            return await completion.reply_streamed(http_request)
+        return await completion.reply_whole()
+
+
+class _Completion:
+    """The engine streams of one request, one for each prompt."""
+
+    def __init__(
+        self, header: Json, request: CompletionRequest, streams: "list[Stream]", choices: Choices
+    ) -> None:
+        self._header = header
+        self._request = request
+        self._streams = streams
+        self._choices = choices
+
+    async def reply_whole(self) -> web.Response:
+        pieces: defaultdict[int, list[Piece]] = defaultdict(list)
+
+        async def keep(piece: Piece, _: "Stream") -> None:
+            pieces[piece.index].append(piece)
+
+        await self._run(keep)
+        return json_response(
+            {
+                **self._header,
+                "object": self._choices.whole_object,
+                "choices": [self._choices.joined(pieces[index]) for index in sorted(pieces)],
+                "usage": _usage(self._streams),
+                **self._choices.about_prompt(),
+            }
+        )
+
+    async def reply_streamed(self, http_request: web.Request) -> EventStream:
+        events = EventStream()
+        header = {**self._header, "object": self._choices.chunk_object}
+        options = self._request.fields.stream_options
+        is_first = True
+
+        async def send(piece: Piece, stream: "Stream") -> None:
+            nonlocal is_first
+            chunk = {**header, "choices": [piece]}
+            if is_first:
+                is_first = False
+                chunk |= self._choices.about_prompt()
+            if options.continuous_usage_stats:
+                chunk["usage"] = _usage([stream])
+            await events.send(chunk)
+
+        # A write may notice a disconnect just before aiohttp cancels the handler.
+        with suppress(ConnectionError):
+            await events.prepare(http_request)
+            try:
+                await self._run(send)
+            except ConnectionError:
+                raise
+            except Exception as failure:
+                await events.send({"error": report(failure).to_json()})
+            else:
+                if options.include_usage:
+                    await events.send({**header, "choices": [], "usage": _usage(self._streams)})
+            await events.send_done()
+        return events
+
+    async def _run(self, deliver: "Callable[[Piece, Stream], Awaitable[None]]") -> None:
+        """Deliver the pieces of all choices as they come. The first failure ends them all."""
+
+        async def follow(stream: "Stream", first_index: int) -> None:
+            async for delta in stream:
+                for piece in self._choices.render(first_index + delta.index, delta):
+                    await deliver(piece, stream)
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                for position, stream in enumerate(self._streams):
+                    tasks.start_soon(follow, stream, position * self._request.params.n)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+
+def _usage(streams: "list[Stream]") -> Json:
+    usages = [stream.usage for stream in streams]
+    return {
+        "prompt_tokens": sum(usage.prompt_tokens for usage in usages),
+        "completion_tokens": sum(usage.completion_tokens for usage in usages),
+        "total_tokens": sum(usage.total_tokens for usage in usages),
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
+        },
+    }
