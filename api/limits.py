@@ -12,6 +12,9 @@ MAX_SOCKET_RESPONSES = 256
 MAX_SOCKET_BYTES = 2 * MAX_BODY_BYTES
 """Total size of the messages that asked for those responses."""
 
+MAX_BACKGROUND_SECONDS = 3600.0
+"""A background response that waits for credit from a client that is gone must end some day."""
+
 FLUSH_SECONDS = 1.0
 """How long a stopping server waits for a client to take its last events."""
 

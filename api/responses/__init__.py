@@ -1,1 +1,1 @@
-"""The Responses API. Only `websocket` and `lanes` know how its events travel."""
+"""The Responses API, over HTTP and the websocket."""

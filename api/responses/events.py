@@ -1,141 +1,108 @@
-"""The events of one response, made from the engine's deltas."""
+"""A response told as events. Every reader gets the same ones, whenever it reads."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
-from headrace import Delta, Usage
-from headrace.api.logprobs import with_bytes
-from headrace.api.responses.request import ResponseRequest
-from headrace.api.wire import Json, new_id
+from anyio.lowlevel import checkpoint
 
+from headrace.api.responses.output import OutputItem, json_list
+from headrace.api.responses.response import Response
+from headrace.api.wire import Json
 
-class ResponseEvents:
-    """Call `start`, `add` for each delta, then `finish` or `fail`.
+Send = Callable[[Json], Awaitable[None]]
+"""It may add fields to the event, which is its own."""
 
-    Nothing in an event changes once it is given out, so events can be kept and sent again.
-    """
+_EVENTS_PER_TURN = 64
+"""A long backlog is sent in runs of this many, so that other streams keep their pace."""
 
-    def __init__(self, response_id: str, model: str, request: ResponseRequest) -> None:
-        self._header = {
-            "id": response_id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            "error": None,
-            "incomplete_details": None,
-            **request.settings,
-        }
-        self._message = _MessageItem(output_index=0, return_token_ids=request.return_token_ids)
-        self._finish_reason: str | None = None
-        self._next_number = 0
-
-    def start(self) -> Iterator[Json]:
-        response: Json = {**self._header, "status": "in_progress", "output": [], "usage": None}
-        yield self._numbered({"type": "response.created", "response": response})
-        yield self._numbered({"type": "response.in_progress", "response": response})
-        yield from map(self._numbered, self._message.open())
-
-    def add(self, delta: Delta) -> Iterator[Json]:
-        self._finish_reason = delta.finish_reason
-        return map(self._numbered, self._message.add(delta))
-
-    def finish(self, usage: Usage) -> Iterator[Json]:
-        status = "completed" if self._finish_reason == "stop" else "incomplete"
-        yield from map(self._numbered, self._message.close(status))
-        # A cancelled response gives no reason, since strict clients know none that fits.
-        details = {"reason": "max_output_tokens"} if self._finish_reason == "length" else None
-        yield self._terminal(status, status, usage, {"incomplete_details": details})
-
-    def fail(self, message: str, usage: Usage) -> Iterator[Json]:
-        error = {"code": "server_error", "message": message}
-        yield self._terminal("failed", "incomplete", usage, {"error": error})
-
-    def _terminal(self, status: str, item_status: str, usage: Usage, outcome: Json) -> Json:
-        response = {
-            **self._header,
-            **outcome,
-            "status": status,
-            "output": [self._message.to_json(item_status)],
-            "usage": _usage_json(usage),
-        }
-        return self._numbered({"type": f"response.{status}", "response": response})
-
-    def _numbered(self, event: Json) -> Json:
-        event["sequence_number"] = self._next_number
-        self._next_number += 1
-        return event
+_CONTENT_EVENTS = {
+    "assistant": "response.output_text",
+    "reasoning": "response.reasoning_text",
+    "call": "response.function_call_arguments",
+}
 
 
-class _MessageItem:
-    """An assistant message with one text part."""
-
-    def __init__(self, output_index: int, return_token_ids: bool) -> None:
-        self._id = new_id("msg_")
-        self._output_index = output_index
-        self._part_address = {"item_id": self._id, "output_index": output_index, "content_index": 0}
-        self._return_token_ids = return_token_ids
-        self._texts: list[str] = []
-        self._logprobs: list[Json] = []
-
-    def open(self) -> Iterator[Json]:
-        item = {**self.to_json("in_progress"), "content": []}
-        yield self._item_event("response.output_item.added", item)
-        yield {"type": "response.content_part.added", **self._part_address, "part": self._part()}
-
-    def add(self, delta: Delta) -> Iterator[Json]:
-        logprobs = [with_bytes(record) for record in delta.logprobs or ()]
-        if not (delta.text or logprobs or (self._return_token_ids and delta.token_ids)):
-            return
-        self._texts.append(delta.text)
-        self._logprobs += logprobs
-        event = {
-            "type": "response.output_text.delta",
-            **self._part_address,
-            "delta": delta.text,
-            "logprobs": logprobs,
-        }
-        if self._return_token_ids:
-            event["token_ids"] = delta.token_ids
+def events_of(response: Response) -> Iterator[Json | None]:
+    """Gives None whenever it has caught up with a response that is still running."""
+    number = 0
+    for event in _unnumbered(response):
+        if event:
+            event["sequence_number"] = number
+            number += 1
         yield event
 
-    def close(self, status: str) -> Iterator[Json]:
-        item = self.to_json(status)
-        [part] = item["content"]
-        yield {
-            "type": "response.output_text.done",
-            **self._part_address,
-            "text": part["text"],
-            "logprobs": part["logprobs"],
-        }
-        yield {"type": "response.content_part.done", **self._part_address, "part": part}
-        yield self._item_event("response.output_item.done", item)
 
-    def to_json(self, status: str) -> Json:
-        return {
-            "id": self._id,
-            "type": "message",
-            "role": "assistant",
-            "status": status,
-            "content": [self._part()],
-        }
-
-    def _part(self) -> Json:
-        return {
-            "type": "output_text",
-            "text": "".join(self._texts),
-            "annotations": [],
-            "logprobs": self._logprobs.copy(),
-        }
-
-    def _item_event(self, kind: str, item: Json) -> Json:
-        return {"type": kind, "output_index": self._output_index, "item": item}
+async def follow(response: Response, send: Send, starting_after: int = -1) -> None:
+    """Send the events up to the terminal one. Generation does not wait for this reader."""
+    for event in events_of(response):
+        if event is None:
+            await response.changed()
+            continue
+        number = event["sequence_number"]
+        if number > starting_after:
+            await send(event)
+        if number % _EVENTS_PER_TURN == _EVENTS_PER_TURN - 1:
+            await checkpoint()
 
 
-def _usage_json(usage: Usage) -> Json:
-    return {
-        "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": usage.total_tokens,
-    }
+def _unnumbered(response: Response) -> Iterator[Json | None]:
+    yield {"type": "response.created", "response": response.first_json()}
+    yield {"type": "response.in_progress", "response": response.first_json()}
+    index = 0
+    while index < len(response.items) or response.status == "in_progress":
+        if index == len(response.items):
+            yield None
+            continue
+        item = response.items[index]
+        address = {"item_id": item.id, "output_index": index}
+        if item.kind != "call":
+            address["content_index"] = 0
+        yield from _opening(item, address)
+        yield from _deltas(item, address)
+        if item.status == "completed" or response.status != "failed":
+            yield from _closing(item, address, response.with_opaque)
+        index += 1
+    # No event announces "cancelled", and strict clients know no reason that fits it.
+    status = "incomplete" if response.status == "cancelled" else response.status
+    yield {"type": f"response.{status}", "response": response.to_json() | {"status": status}}
+
+
+def _opening(item: OutputItem, address: Json) -> Iterator[Json]:
+    yield _item_event("added", address, item.to_json(empty=True))
+    if item.kind != "call":
+        yield {"type": "response.content_part.added", **address, "part": item.part_json(empty=True)}
+
+
+def _deltas(item: OutputItem, address: Json) -> Iterator[Json | None]:
+    template: Json = {"type": f"{_CONTENT_EVENTS[item.kind]}.delta", **address}
+    if item.kind == "assistant":
+        template["logprobs"] = ()
+    sent, ends = 0, item.text.ends
+    while sent < len(ends) or item.status == "in_progress":
+        if sent == len(ends):
+            yield None
+            continue
+        event = template.copy()
+        event["delta"] = item.text[sent].decode()
+        if item.logprobs:
+            event["logprobs"] = json_list(item.logprobs[sent])
+        if item.token_ids:
+            event["token_ids"] = json_list(item.token_ids[sent])
+        sent += 1
+        yield event
+
+
+def _closing(item: OutputItem, address: Json, with_opaque: bool) -> Iterator[Json]:
+    done = {"type": f"{_CONTENT_EVENTS[item.kind]}.done", **address}
+    whole = item.to_json(with_opaque=with_opaque)
+    if item.kind == "call":
+        yield done | {"name": item.name, "arguments": whole["arguments"]}
+    else:
+        [part] = whole["content"]
+        yield done | {field: part[field] for field in ("text", "logprobs") if field in part}
+        yield {"type": "response.content_part.done", **address, "part": part}
+    yield _item_event("done", address, whole)
+
+
+def _item_event(stage: str, address: Json, item: Json) -> Json:
+    index = address["output_index"]
+    return {"type": f"response.output_item.{stage}", "output_index": index, "item": item}

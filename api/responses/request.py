@@ -1,131 +1,184 @@
 """A request for a response, translated for the engine."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
-from headrace import InvalidRequest, SamplingParams
-from headrace.api.errors import ApiError
-from headrace.api.sampling import sampling_params
+from headrace import Chat, InvalidRequest, SamplingParams
+from headrace.api.errors import under_wire_names
+from headrace.api.responses.history import Past
+from headrace.api.responses.items import Item, to_messages
+from headrace.api.responses.tools import Tools, read_tools
+from headrace.api.sampling import format_fields, sampling_params, sampling_wire_names
 from headrace.api.wire import Json, Unsupported, convert, refuse_unsupported
 
-WIRE_NAMES = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs", "messages": "input"}
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+_WIRE_NAMES = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 """What the engine's fields are called in this API."""
 
 _UNSUPPORTED: Unsupported = {
-    "tool_choice": ["auto", "none"],
-    "text.format": [{"type": "text"}],
     "conversation": [],
     "context_management": [[]],
-    "truncation": ["disabled"],
     "moderation": [],
-    "background": [False],
-    "generate": [True],
-    "prompt_cache_options.prewarm": [False],
-    "chat_template_kwargs": [{}],
-    "keep_chars": [],
-    "supersede": [],
-    "window": [],
     # Fields of completions, which a response spells differently or has no place for.
     "max_tokens": [],
+    "messages": [],
     "logprobs": [False],
     "prompt_logprobs": [],
     "n": [1],
 }
 
 
-class _TextPart(msgspec.Struct):
-    type: Literal["input_text", "output_text", "text"]
-    text: str
+class _Text(msgspec.Struct):
+    format: Json | None = None
 
 
-class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
-    type: Literal["message"] | None = None
+class _Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+class _CacheOptions(msgspec.Struct):
+    prewarm: bool | None = None
 
 
 class _Fields(msgspec.Struct):
     model: str | None = None
-    input: str | list[_Message] | None = None
+    input: str | list[Json] | None = None
     prompt: str | list[int] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
+    keep_chars: Count | None = None
     include: list[str] = []
     metadata: dict[str, str] = {}
-    tool_choice: object = "auto"
+    tools: list[Json] = []
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
+    text: _Text = msgspec.field(default_factory=_Text)
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    chat_template_kwargs: Json = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+    generate: bool = True
+    prompt_cache_options: _CacheOptions = msgspec.field(default_factory=_CacheOptions)
+    store: bool = True
+    background: bool = False
+    window: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     return_token_ids: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class ResponseRequest:
-    model: str | None
-    prompt: str | list[int] | list[Json]
+    fields: _Fields
     params: SamplingParams
-    return_token_ids: bool
-    settings: Json
-    """The part of the request that every `Response` object repeats."""
+    tools: Tools
+    generates: bool
+    wire_names: dict[str, str]
 
     @property
-    def wire_names(self) -> dict[str, str]:
-        is_chat = bool(self.prompt) and isinstance(self.prompt[0], dict)
-        return {**WIRE_NAMES, "prompt": "input"} if is_chat else WIRE_NAMES
+    def prompt(self) -> str | list[int] | None:
+        return self.fields.prompt
 
+    @property
+    def return_token_ids(self) -> bool:
+        # Without text, the ids are the answer. With a window, the client must count them.
+        fields = self.fields
+        return fields.return_token_ids or not self.params.detokenize or fields.window is not None
 
-def parse_response_request(body: Json) -> ResponseRequest:
-    fields = convert(body, _Fields)
-    refuse_unsupported(body, _UNSUPPORTED)
-    if fields.previous_response_id is not None:
-        # Some clients answer this code by sending the whole history, which works.
-        message = "this server keeps no responses: send the whole conversation as input"
-        raise ApiError(
-            400, message, param="previous_response_id", code="previous_response_not_found"
-        )
-    params = sampling_params(body, WIRE_NAMES)
-    # Clients send `top_logprobs: 0` to mean nothing, so it alone does not turn logprobs on.
-    without_alternatives = 0 if "message.output_text.logprobs" in fields.include else None
-    params = replace(params, logprobs=params.logprobs or without_alternatives)
-    return ResponseRequest(
-        model=fields.model,
-        prompt=_prompt(fields),
-        params=params,
-        # Without text, the ids are the answer.
-        return_token_ids=fields.return_token_ids or not params.detokenize,
-        settings={
-            "instructions": fields.instructions,
-            "metadata": fields.metadata,
-            "max_output_tokens": params.max_tokens,
+    @property
+    def with_opaque_reasoning(self) -> bool:
+        return "reasoning.encrypted_content" in self.fields.include
+
+    @property
+    def settings(self) -> Json:
+        """The part of the request that every `Response` object repeats."""
+        fields, params = self.fields, self.params
+        repeated = ("instructions", "metadata", "previous_response_id", "truncation", "store")
+        return {
+            **{name: getattr(fields, name) for name in repeated},
+            "background": fields.background,
+            "max_output_tokens": params.max_tokens if self.generates else None,
             "temperature": params.temperature,
             "top_p": params.top_p,
             "top_logprobs": params.logprobs,
             "parallel_tool_calls": fields.parallel_tool_calls,
             "tool_choice": fields.tool_choice,
-            "tools": [],
-            "text": {"format": {"type": "text"}},
-            "truncation": "disabled",
-        },
-    )
+            "tools": self.tools.repeated,
+            "text": {"format": _repeated_format(fields.text.format or {})},
+        }
+
+    def chat(self, past: Past) -> Chat:
+        fields = self.fields
+        first = [Item("system", fields.instructions)] if fields.instructions else []
+        if not (messages := to_messages(first + past.items)):
+            message = "input is missing or empty: give text, messages or a prompt"
+            raise InvalidRequest(message, "input")
+        template_kwargs: dict[str, Any] = {}
+        if effort := fields.reasoning.effort:
+            template_kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Chat(
+            messages,
+            tools=self.tools.for_chat,
+            tool_choice=self.tools.choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            chat_template_kwargs=template_kwargs | fields.chat_template_kwargs,
+            truncate=fields.truncation == "auto",
+            earlier_token_ids=past.token_ids,
+        )
 
 
-def _prompt(fields: _Fields) -> str | list[int] | list[Json]:
-    if fields.prompt is not None:
-        if fields.input is not None or fields.instructions:
-            message = "prompt skips the chat template, so it cannot go with input or instructions"
+def parse_response_request(body: Json) -> ResponseRequest:
+    fields = convert(body, _Fields)
+    refuse_unsupported(body, _UNSUPPORTED)
+    _check_combination(fields)
+    wire_names = sampling_wire_names(body) | _WIRE_NAMES | {"messages": "input"}
+    if fields.prompt is None:
+        wire_names["prompt"] = "input"
+    params = sampling_params(body, _WIRE_NAMES)
+    changes = format_fields(fields.text.format, "text.format") if fields.text.format else {}
+    if changes and params.format_field:
+        raise InvalidRequest("text.format cannot go with another output format", "text.format")
+    wire_names |= dict.fromkeys(changes, "text.format")
+    # Clients send `top_logprobs: 0` to mean nothing, so it alone does not turn logprobs on.
+    without_alternatives = 0 if "message.output_text.logprobs" in fields.include else None
+    changes["logprobs"] = params.logprobs or without_alternatives
+    generates = fields.generate and not fields.prompt_cache_options.prewarm
+    if not generates:
+        changes |= {"max_tokens": 0, "min_tokens": 0}
+    with under_wire_names(wire_names):
+        params = replace(params, **changes)
+    tools = read_tools(fields.tools, fields.tool_choice)
+    return ResponseRequest(fields, params, tools, generates, wire_names)
+
+
+def _check_combination(fields: _Fields) -> None:
+    if fields.keep_chars is not None and fields.previous_response_id is None:
+        raise InvalidRequest("keep_chars needs a previous_response_id to cut", "keep_chars")
+    if fields.background and not fields.store:
+        message = "background needs store, or no other connection could find the response"
+        raise InvalidRequest(message, "background")
+    if fields.prompt is None:
+        return
+    of_a_chat = {
+        "input": fields.input is not None,
+        "instructions": fields.instructions,
+        "previous_response_id": fields.previous_response_id is not None,
+        "tools": fields.tools,
+        "tool_choice": fields.tool_choice not in ("auto", "none"),
+        "truncation": fields.truncation == "auto",
+        "chat_template_kwargs": fields.chat_template_kwargs,
+    }
+    for name, is_given in of_a_chat.items():
+        if is_given:
+            message = f"prompt skips the chat template, so it cannot go with {name}"
             raise InvalidRequest(message, "prompt")
-        return fields.prompt
-    messages = [_Message("system", fields.instructions)] if fields.instructions else []
-    if isinstance(fields.input, str):
-        messages.append(_Message("user", fields.input))
-    else:
-        messages += fields.input or []
-    if not messages:
-        raise InvalidRequest("input is missing or empty: give text, messages or a prompt", "input")
-    return [{"role": message.role, "content": _content(message)} for message in messages]
 
 
-def _content(message: _Message) -> str | list[Json]:
-    if isinstance(message.content, str):
-        return message.content
-    return [{"type": "text", "text": part.text} for part in message.content]
+def _repeated_format(given: Json) -> Json:
+    """Strict clients validate what is repeated, so a schema gets the name that they demand."""
+    if given.get("type") != "json_schema":
+        return {"type": given.get("type", "text")}
+    given = given.get("json_schema") or given
+    name, strict = str(given.get("name") or "response"), bool(given.get("strict"))
+    return {"type": "json_schema", "name": name, "schema": given.get("schema"), "strict": strict}

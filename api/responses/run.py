@@ -1,57 +1,202 @@
 """One response, from its request body to its last event, over any transport."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
-from headrace.api.errors import report, under_wire_names
-from headrace.api.responses.events import ResponseEvents
-from headrace.api.responses.request import parse_response_request
+import anyio
+
+from headrace import InvalidRequest, Usage
+from headrace.api.errors import ApiError, report, under_wire_names
+from headrace.api.responses.events import Send, events_of
+from headrace.api.responses.history import Past, Turn
+from headrace.api.responses.items import read_input
+from headrace.api.responses.request import ResponseRequest, parse_response_request
+from headrace.api.responses.response import Response, Status
+from headrace.api.responses.store import Scope, Store
 from headrace.api.served_model import ServedModel
 from headrace.api.wire import Json, new_id
 
 if TYPE_CHECKING:
     from headrace.stream import Stream
 
-Send = Callable[[Json], Awaitable[None]]
+_STATUSES: dict[str | None, Status] = {"stop": "completed", "length": "incomplete"}
 
 
 class ResponseRun:
-    def __init__(self, served: ServedModel, body: Json) -> None:
+    def __init__(self, served: ServedModel, store: Store, scope: Scope, body: Json) -> None:
         self.id = new_id("resp_")
+        self.is_background = body.get("background") is True
+        self.failure: ApiError | None = None
+        self.on_accepted: Callable[[Response], None] | None = None
         self._served = served
+        self._store = store
+        self._scope = scope
         self._body = body
         self._cancelled = False
+        self._waiting: anyio.CancelScope | None = None
         self._stream: Stream | None = None
+        self._output_ids: list[int] = []
+        self._finish_reason: str | None = None
+        self._lent_tokens = 0
 
     def cancel(self) -> None:
-        """End the response as incomplete, whether or not it has begun."""
+        """End the response as cancelled, whether or not it has begun."""
         self._cancelled = True
         if self._stream is not None:
             self._stream.abort()
+        if self._waiting is not None:
+            self._waiting.cancel()
 
-    async def run(self, send: Send) -> None:
-        """Either raise before the first event, or send every event up to a terminal one."""
+    def credit(self, tokens: int) -> None:
+        repaid = min(tokens, self._lent_tokens)
+        self._lent_tokens -= repaid
+        if self._stream is not None:
+            self._stream.credit(tokens - repaid)
+
+    async def generate(self, send: Send | None) -> Response:
+        """Either raise before the first event, or send every event up to a terminal one.
+
+        Generation pauses while `send` waits.
+        """
         request = parse_response_request(self._served.request_defaults | self._body)
-        self._served.check_name(request.model)
-        events = ResponseEvents(self.id, self._served.name, request)
+        self._served.check_name(request.fields.model)
+        response = Response(self.id, self._served.name, request, self)
+        events = events_of(response)
+        parent = self._find_parent(request)
+        if parent:
+            with self._until_cancelled():
+                await parent.ended()
+        if parent and parent.status == "in_progress":
+            self._open(request, response)
+            response.end("cancelled", Usage(0, 0, 0))
+            self._store.keep(response)
+        else:
+            await self._generate(request, parent, response, events, send)
+        while send and (event := next(events, None)):
+            await send(event)
+        return response
+
+    async def _generate(
+        self,
+        request: ResponseRequest,
+        parent: Response | None,
+        response: Response,
+        events: Iterator[Json | None],
+        send: Send | None,
+    ) -> None:
+        past = self._past(request, parent)
+        prompt = request.chat(past) if request.prompt is None else request.prompt
+        window = request.fields.window
         with under_wire_names(request.wire_names):
-            async with self._served.stream(self.id, request.prompt, request.params) as stream:
+            async with self._served.stream(self.id, prompt, request.params, window) as stream:
                 self._stream = stream
+                self._open(request, response)
+                end = partial(self._end, request, past, stream, response)
                 if self._cancelled:
                     stream.abort()
-                await _relay(stream, events, send)
+                try:
+                    async with anyio.create_task_group() as tasks:
+                        tasks.start_soon(self._end_when_cancelled, stream, response, end)
+                        await self._relay(stream, response, events, send, lends=bool(window))
+                        tasks.cancel_scope.cancel()
+                finally:
+                    # Also on a disconnect: a client may come back and go on from what it heard.
+                    end()
 
+    async def _relay(
+        self,
+        stream: "Stream",
+        response: Response,
+        events: Iterator[Json | None],
+        send: Send | None,
+        lends: bool = False,
+    ) -> None:
+        try:
+            while send and (event := next(events, None)):
+                await send(event)
+            async for delta in stream:
+                self._output_ids += delta.token_ids
+                self._finish_reason = delta.finish_reason
+                response.add(delta)
+                if lends and not response.items:
+                    # The client cannot give credit for tokens that no event has shown it yet.
+                    stream.credit(len(delta.token_ids))
+                    self._lent_tokens += len(delta.token_ids)
+                while send and (event := next(events, None)):
+                    await send(event)
+        except Exception as failure:
+            self.failure = self.failure or report(failure)
 
-async def _relay(stream: "Stream", events: ResponseEvents, send: Send) -> None:
-    async def send_all(batch: Iterable[Json]) -> None:
-        for event in batch:
-            await send(event)
+    async def _end_when_cancelled(
+        self, stream: "Stream", response: Response, end: Callable[[], None]
+    ) -> None:
+        """The relay may be stuck on a client that has stopped reading, and a child cannot wait.
 
-    await send_all(events.start())
-    try:
-        async for delta in stream:
-            await send_all(events.add(delta))
-    except Exception as failure:
-        await send_all(events.fail(str(report(failure)), stream.usage))
-    else:
-        await send_all(events.finish(stream.usage))
+        Cancelling that write would not do: aiohttp shares one waiter among a socket's writers.
+        """
+        with self._until_cancelled():
+            await anyio.sleep_forever()
+        await self._relay(stream, response, iter(()), None)
+        end()
+
+    def _until_cancelled(self) -> anyio.CancelScope:
+        self._waiting = anyio.CancelScope()
+        if self._cancelled:
+            self._waiting.cancel()
+        return self._waiting
+
+    def _open(self, request: ResponseRequest, response: Response) -> None:
+        self._store.open(response, None if request.fields.store else self._scope)
+        if self.on_accepted:
+            self.on_accepted(response)
+
+    def _end(
+        self, request: ResponseRequest, past: Past, stream: "Stream", response: Response
+    ) -> None:
+        if response.status != "in_progress":
+            return
+        if self.failure:
+            response.end("failed", stream.usage, str(self.failure))
+        else:
+            status = _STATUSES.get(self._finish_reason, "cancelled")
+            is_warm = status == "incomplete" and not request.generates
+            response.end("completed" if is_warm else status, stream.usage)
+        if request.prompt is None:
+            has_text = request.params.detokenize or not self._output_ids
+            output = response.output_as_input() if has_text else None
+            response.turn = Turn(past, output, stream.prompt_token_ids, self._output_ids)
+        self._store.keep(response)
+
+    def _find_parent(self, request: ResponseRequest) -> Response | None:
+        if (parent_id := request.fields.previous_response_id) is None:
+            return None
+        if not (parent := self._store.find(parent_id, self._scope)):
+            # Some clients answer this code by sending the whole history, which works.
+            raise ApiError(
+                400,
+                "previous_response_id names no response: it may have expired, or not have been "
+                "stored. Send the whole conversation as input",
+                param="previous_response_id",
+                code="previous_response_not_found",
+            )
+        self._store.renew(parent_id)
+        if request.fields.keep_chars is not None and parent.control:
+            parent.control.cancel()
+        return parent
+
+    def _past(self, request: ResponseRequest, parent: Response | None) -> Past:
+        if parent and not parent.turn:
+            message = "previous_response_id names a response to a raw prompt, or one that never ran"
+            raise InvalidRequest(message, "previous_response_id")
+        fields = request.fields
+        given = read_input(
+            [] if fields.input is None else fields.input,
+            lambda item_id: self._store.get_item(item_id, self._scope),
+        )
+        return Past(parent.turn if parent else None, given, fields.keep_chars, self._decode)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        tokenizer = self._served.engine.tokenizer
+        assert tokenizer, "only a chat has turns, and a chat needs a tokenizer"
+        return tokenizer.decode(token_ids)

@@ -242,8 +242,20 @@ def test_a_bad_field_is_refused_by_name_and_the_socket_goes_on(socket):
         ("tools", {"tools": [{"type": "web_search"}]}),
         ("tool_choice", {"tool_choice": "required"}),
         ("previous_response_id", {"previous_response_id": "resp_1"}),
-        ("text.format", {"text": {"format": {"type": "json_object"}}}),
-        ("background", {"background": True}),
+        ("tool_choice", {"tool_choice": {"type": "web_search_preview"}}),
+        ("input", {"input": [{"type": "web_search_call", "id": "ws_1"}]}),
+        ("input", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
+        ("text.format", {"text": {"format": {"type": "grammar"}}}),
+        ("text.format", {"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}),
+        ("conversation", {"conversation": "conv_1"}),
+        ("truncation", {"truncation": "middle"}),
+        ("background", {"background": True, "store": False}),
+        ("keep_chars", {"keep_chars": 3}),
+        ("keep_chars", {"keep_chars": -1, "previous_response_id": "resp_1"}),
+        ("supersede", {"supersede": "server"}),
+        ("window", {"window": 0}),
+        ("tokens", {"type": "response.credit", "response_id": "resp_1", "tokens": -1}),
+        ("response_id", {"type": "response.resume"}),
     ]
     for param, fields in cases:
         [refusal] = respond(socket, SHORT | {"stream_id": "a"} | fields)

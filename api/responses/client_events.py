@@ -1,0 +1,145 @@
+"""What a websocket's client may send, and what each message does."""
+
+import re
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from headrace import InvalidRequest
+from headrace.api.errors import ApiError
+from headrace.api.responses.events import Send, follow
+from headrace.api.responses.lanes import Job, Lane, Lanes
+from headrace.api.responses.request import Count
+from headrace.api.responses.response import Control
+from headrace.api.responses.service import Service
+from headrace.api.responses.settings import Supersede
+from headrace.api.responses.store import Scope
+from headrace.api.wire import Json, convert, parse_body
+
+_STREAM_ID = re.compile(r"[A-Za-z0-9_.-]{1,256}")
+
+_Event = TypeVar("_Event", bound=msgspec.Struct)
+
+
+class _Create(msgspec.Struct):
+    """Only what acts on arrival. The rest of a request is checked when its turn comes."""
+
+    supersede: Supersede | None = None
+    previous_response_id: Any = None
+    keep_chars: Count | None = None
+
+
+class _Cancel(msgspec.Struct):
+    response_id: str | None = None
+
+
+class _Credit(msgspec.Struct):
+    response_id: str
+    tokens: Count
+
+
+class _Resume(msgspec.Struct):
+    response_id: str
+    starting_after: Annotated[int, Meta(ge=-1)] = -1
+
+
+class _Steer(msgspec.Struct):
+    previous_response_id: str
+    input: str | list[Json]
+
+
+class ClientEvents:
+    def __init__(self, service: Service, scope: Scope, lanes: Lanes) -> None:
+        self._service = service
+        self._store = service.store
+        self._scope = scope
+        self._lanes = lanes
+
+    async def handle(self, data: str | bytes) -> None:
+        lane = None
+        try:
+            body = parse_body(data)
+            lane = _lane_of(body)
+            match body.get("type"):
+                case "response.create":
+                    self._create(lane, body, len(data))
+                case "response.cancel":
+                    self._cancel(lane, _read(body, _Cancel))
+                case "response.credit":
+                    self._credit(_read(body, _Credit))
+                case "response.resume":
+                    self._resume(lane, _read(body, _Resume), len(data))
+                case "response.steer":
+                    await self._refuse_steering(_read(body, _Steer))
+                case _:
+                    message = "type must be response.create, .cancel, .credit, .resume or .steer"
+                    raise InvalidRequest(message, "type")
+        except Exception as refusal:
+            await self._lanes.send_error(lane, refusal)
+
+    def _create(self, lane: Lane, body: Json, size: int) -> None:
+        event = _read(body, _Create)
+        match event.supersede or self._service.settings.supersede:
+            case "lane":
+                self._lanes.cancel_lane(lane)
+            case "socket":
+                self._lanes.cancel_all()
+        if event.keep_chars is not None and isinstance(event.previous_response_id, str):
+            # Not in its turn, which may come only after the very reply that it interrupts.
+            self._cancel_if_running(event.previous_response_id)
+        run = self._service.new_run(self._scope, body)
+        self._lanes.submit(lane, Job(run.id, partial(self._service.respond, run), run.cancel, size))
+
+    def _cancel(self, lane: Lane, event: _Cancel) -> None:
+        if event.response_id is None:
+            self._lanes.cancel_lane(lane)
+        elif control := self._control(event.response_id):
+            control.cancel()
+
+    def _credit(self, event: _Credit) -> None:
+        if control := self._control(event.response_id):
+            control.credit(event.tokens)
+
+    def _resume(self, lane: Lane, event: _Resume, size: int) -> None:
+        async def resume(send: Send) -> None:
+            response = self._store.get(event.response_id, self._scope)
+            await follow(response, send, event.starting_after)
+
+        cancel = partial(self._cancel_if_running, event.response_id)
+        self._lanes.submit(lane, Job(event.response_id, resume, cancel, size))
+
+    async def _refuse_steering(self, event: _Steer) -> None:
+        error = {
+            "type": "invalid_request_error",
+            "code": "steering_not_supported",
+            "message": "this server cannot steer: create a response with keep_chars or supersede",
+        }
+        # It is no part of the target's own events, so it takes none of their numbers.
+        reply = {"type": "response.steer.failed", "sequence_number": 0, "steer": event}
+        await self._lanes.send_beside(event.previous_response_id, reply | {"error": error})
+
+    def _control(self, response_id: str) -> Control | None:
+        """None for a response that has ended."""
+        if response := self._store.find(response_id, self._scope):
+            return response.control
+        if self._lanes.knows(response_id):
+            return None
+        return self._store.get(response_id, self._scope).control
+
+    def _cancel_if_running(self, response_id: str) -> None:
+        if (response := self._store.find(response_id, self._scope)) and response.control:
+            response.control.cancel()
+
+
+def _read(body: Json, kind: type[_Event]) -> _Event:
+    return convert({name: body[name] for name in kind.__struct_fields__ if name in body}, kind)
+
+
+def _lane_of(body: Json) -> Lane:
+    lane = body.get("stream_id")
+    if lane is None or (isinstance(lane, str) and _STREAM_ID.fullmatch(lane)):
+        return lane
+    message = "stream_id must be 1 to 256 characters from A-Z a-z 0-9 _ . -"
+    raise ApiError(400, message, param="stream_id", code="invalid_stream_id")

@@ -1,0 +1,149 @@
+"""Conversations as chains of turns. Each holds only what it added, so forks share the rest."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, count
+from operator import ne
+from sys import getsizeof
+
+import msgspec
+
+from headrace.api.responses.items import Item
+from headrace.api.wire import encode
+
+_TURN_OVERHEAD_BYTES = 256
+
+_decode_items = msgspec.json.Decoder(list[Item]).decode
+
+
+class Turn:
+    """One response's part of a conversation. Items are kept encoded, so their size is known."""
+
+    __slots__ = (
+        "_heard",
+        "_input",
+        "_new_ids",
+        "_output",
+        "_output_tokens",
+        "_shared_ids",
+        "chain_bytes",
+        "holders",
+        "own_bytes",
+        "parent",
+    )
+
+    def __init__(
+        self,
+        past: "Past",
+        output: list[Item] | None,
+        prompt_ids: list[int],
+        output_ids: list[int],
+    ) -> None:
+        """`output` is None for a reply that was never turned into text."""
+        self.parent = past.parent
+        self.holders = 0
+        """Stored responses and counted turns that keep this one alive. The store's to change."""
+        self._heard = None if past.heard is None else encode(past.heard)
+        self._input = encode(past.input)
+        self._output = None if output is None else encode(output)
+        self._output_tokens = len(output_ids)
+        self._shared_ids = _common_length(past.token_ids, prompt_ids)
+        self._new_ids = array("i", prompt_ids[self._shared_ids :] + output_ids)
+        held = (self._heard, self._input, self._output, self._new_ids)
+        self.own_bytes = _TURN_OVERHEAD_BYTES + sum(map(getsizeof, held))
+        self.chain_bytes: int = self.own_bytes + (self.parent.chain_bytes if self.parent else 0)
+
+    def lineage(self) -> Iterator["Turn"]:
+        """This turn, then its ancestors."""
+        turn: Turn | None = self
+        while turn:
+            yield turn
+            turn = turn.parent
+
+    def token_ids(self) -> list[int]:
+        """The very ids of its prompt and output."""
+        ids: list[int] = []
+        for turn in reversed(list(self.lineage())):
+            ids[turn._shared_ids :] = turn._new_ids
+        return ids
+
+    def output(self, decode: Callable[[list[int]], str]) -> list[Item]:
+        if self._output is not None:
+            return _decode_items(self._output)
+        start = len(self._new_ids) - self._output_tokens
+        return [Item("assistant", decode(self._new_ids[start:].tolist()))]
+
+    def items_before_output(self, decode: Callable[[list[int]], str]) -> list[Item]:
+        items: list[Item] = []
+        for turn in reversed(list(self.lineage())):
+            if turn._heard is not None:
+                items += _decode_items(turn._heard)
+            elif turn.parent:
+                items += turn.parent.output(decode)
+            items += _decode_items(turn._input)
+        return items
+
+
+class Past:
+    """All that comes before a response's output."""
+
+    def __init__(
+        self,
+        parent: Turn | None,
+        given: list[Item],
+        keep_chars: int | None,
+        decode: Callable[[list[int]], str],
+    ) -> None:
+        self.parent = parent
+        self.input = self.items = given
+        self.heard: list[Item] | None = None
+        """The parent's output, if this conversation goes on from only a part of it."""
+        self.token_ids: list[int] = []
+        if parent:
+            output = parent.output(decode)
+            heard, self.input = _without_repeats(output, given)
+            if keep_chars is not None:
+                heard = _cut(heard, keep_chars)
+            self.heard = None if heard == output else heard
+            self.items = parent.items_before_output(decode) + heard + self.input
+            self.token_ids = parent.token_ids()
+
+
+def _without_repeats(output: list[Item], given: list[Item]) -> tuple[list[Item], list[Item]]:
+    """LiveKit sends the parent's output again, and only the spoken part if it was interrupted."""
+    call_ids = {item.call_id for item in output if item.kind == "call"}
+    thoughts = {item.text for item in output if item.kind == "reasoning"}
+    text = "".join(item.text for item in output if item.kind == "assistant")
+    new: list[Item] = []
+    repeated: int | None = None
+    is_leading = True
+    for item in given:
+        is_leading &= item.kind not in ("system", "developer", "user")
+        if item.kind == "call" and item.call_id in call_ids:
+            continue
+        if is_leading and item.kind == "reasoning" and item.text in thoughts:
+            continue
+        if is_leading and item.kind == "assistant" and text:
+            rest, said = text[repeated or 0 :].lstrip(), item.text.strip()
+            if rest.startswith(said):
+                repeated = len(text) - len(rest) + len(said)
+                continue
+        new.append(item)
+    if repeated and text[repeated:].strip():
+        spoken = [item for item in output if item.kind != "call"]
+        output = _cut(spoken, repeated) + [item for item in output if item.kind == "call"]
+    return output, new
+
+
+def _cut(output: list[Item], chars: int) -> list[Item]:
+    """The output as far as its first `chars` characters of text."""
+    for index, item in enumerate(output):
+        if item.kind == "assistant":
+            if chars < len(item.text):
+                return [*output[:index], Item("assistant", item.text[:chars])]
+            chars -= len(item.text)
+    return output
+
+
+def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))

@@ -1,0 +1,72 @@
+"""What both transports share: the store, and the responses that outlive their connection."""
+
+import asyncio
+
+import anyio
+
+from headrace.api import limits
+from headrace.api.errors import ApiError
+from headrace.api.responses.events import Send, follow
+from headrace.api.responses.response import Response
+from headrace.api.responses.run import ResponseRun
+from headrace.api.responses.store import Scope, Store
+from headrace.api.served_model import ServedModel
+from headrace.api.wire import Json
+
+
+class Service:
+    def __init__(self, served: ServedModel, stopping: anyio.Event) -> None:
+        self.settings = served.responses
+        self.stopping = stopping
+        self.store = Store(self.settings.store_bytes, self.settings.store_seconds)
+        self._served = served
+        self._background: set[asyncio.Task[None]] = set()
+
+    def new_run(self, scope: Scope, body: Json) -> ResponseRun:
+        return ResponseRun(self._served, self.store, scope, body)
+
+    async def respond(self, run: ResponseRun, send: Send | None) -> Response:
+        """With nobody to send to, a background response is returned as soon as it is accepted."""
+        if not run.is_background:
+            return await run.generate(send)
+        response = await self._detach(run)
+        if send:
+            await follow(response, send)
+        return response
+
+    async def _detach(self, run: ResponseRun) -> Response:
+        if len(self._background) >= self.settings.max_background:
+            message = (
+                f"the server runs at most {self.settings.max_background} background responses: "
+                "retry when one has ended"
+            )
+            raise ApiError(429, message, param="background", code="server_is_overloaded")
+        accepted: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._run_detached(run, accepted))
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        try:
+            return await accepted
+        except asyncio.CancelledError:
+            run.cancel()  # The client left before it had the id, so nobody can ask for it.
+            raise
+
+    async def _run_detached(self, run: ResponseRun, accepted: asyncio.Future[Response]) -> None:
+        def on_accepted(response: Response) -> None:
+            if not accepted.done():
+                accepted.set_result(response)
+
+        run.on_accepted = on_accepted
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._cancel_when_overdue, run)
+            try:
+                await run.generate(None)
+            except Exception as refusal:
+                if not accepted.done():
+                    accepted.set_exception(refusal)
+            tasks.cancel_scope.cancel()
+
+    async def _cancel_when_overdue(self, run: ResponseRun) -> None:
+        with anyio.move_on_after(limits.MAX_BACKGROUND_SECONDS):
+            await self.stopping.wait()
+        run.cancel()
