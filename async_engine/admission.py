@@ -5,9 +5,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta
 
+from headrace.chat.conversation import Conversation, conversation_of
+from headrace.chat.grammar import constrains_calls, reply_grammar
 from headrace.chat.prompt import Chat, Messages
+from headrace.chat.reply import ReplyShape
+from headrace.chat.truncation import truncated
 from headrace.choice import Choice
 from headrace.loading import LoadedModel
 from headrace.sampler.grammar import Grammar, source_of
@@ -16,11 +21,14 @@ from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import settings_for_choices
 from headrace.sampler.validation import InvalidRequest, check_token_ids, checked
 from headrace.sequence import TokenSequence
+from headrace.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Messages | Chat
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """Only a vocabulary's few longest tokens come near this. Prose averages about four."""
+MAX_RESERVED_TOKENS = 4096
+"""Without `max_tokens`, truncation leaves the reply a quarter of the context, up to this."""
 
 _keys = itertools.count()
 
@@ -33,7 +41,12 @@ def admit(
         raise InvalidRequest(f"params is a {type(params).__name__}, not SamplingParams", "params")
     if params.stop and not model.tokenizer:
         raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
-    param, token_ids = _tokenize(model, prompt)
+    is_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+    if is_messages or isinstance(prompt, Chat):
+        param = "messages"
+        token_ids, reply = _read_chat(model, prompt, params)
+    else:
+        param, token_ids, reply = "prompt", _read_prompt(model, prompt), None
     if not token_ids:
         raise InvalidRequest(f"{param} is empty", param)
     check_token_ids(param, token_ids, model.vocab_size)
@@ -41,9 +54,9 @@ def admit(
     all_settings = settings_for_choices(
         params, model.defaults, model.eos_token_ids, model.vocab_size
     )
-    grammar = _grammar(model, params)
+    grammar = _grammar(model, params, reply)
     allowance = checked("window", window, Annotated[int, Meta(ge=1)] | None) or sys.maxsize
-    choices, is_reply = [], param == "messages"
+    choices = []
     for index, settings in enumerate(all_settings):
         sequence = TokenSequence(
             next(_keys),
@@ -57,12 +70,16 @@ def admit(
             grammar.copy() if grammar else None,
             allowance,
         )
-        choices.append(Choice(index, sequence, params, model.tokenizer, is_reply=is_reply))
+        choices.append(Choice(index, sequence, params, model.tokenizer, reply))
     return token_ids, choices
 
 
-def _grammar(model: LoadedModel, params: SamplingParams) -> Grammar | None:
+def _grammar(
+    model: LoadedModel, params: SamplingParams, reply: ReplyShape | None
+) -> Grammar | None:
     param, source = params.format_field, source_of(params)
+    if reply and model.grammars and model.tokenizer and (source or constrains_calls(reply)):
+        return reply_grammar(model.grammars, model.tokenizer.added_ids, reply, param, source)
     if not param or not source:
         return None
     if not model.grammars:
@@ -70,39 +87,68 @@ def _grammar(model: LoadedModel, params: SamplingParams) -> Grammar | None:
     return model.grammars.compile(param, source)
 
 
-def _tokenize(model: LoadedModel, prompt: Any) -> tuple[str, list[int]]:
-    """The name that errors give the prompt, and its ids."""
-    if isinstance(prompt, Chat):
-        prompt = prompt.messages
-    is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-    if not is_chat and not isinstance(prompt, str):
-        return "prompt", checked("prompt", prompt, list[int])
-    param = "messages" if is_chat else "prompt"
+def _read_prompt(model: LoadedModel, prompt: object) -> list[int]:
+    if not isinstance(prompt, str):
+        token_ids: list[int] = checked("prompt", prompt, list[int])
+        return token_ids
+    tokenizer = _tokenizer(model, "prompt")
+    _check_length(model, "prompt", len(prompt))
+    return tokenizer.encode(prompt)
+
+
+def _read_chat(
+    model: LoadedModel, chat: Any, params: SamplingParams
+) -> tuple[list[int], ReplyShape]:
+    tokenizer, conversation = _tokenizer(model, "messages"), conversation_of(chat)
+    if conversation.truncate:
+        reserved = params.max_tokens
+        if reserved is None:
+            reserved = max(params.min_tokens, min(model.context_length // 4, MAX_RESERVED_TOKENS))
+        room = model.context_length - reserved
+        conversation = truncated(
+            conversation,
+            lambda shorter: (
+                _characters(shorter) <= room * MAX_CHARACTERS_PER_TOKEN
+                and len(tokenizer.encode_conversation(shorter)[0]) <= room
+            ),
+        )
+    _check_length(model, "messages", _characters(conversation))
+    token_ids, thought = tokenizer.encode_conversation(conversation)
+    formatted = params.format_field is not None
+    # A model that was not trained to think would only use the tag to escape its grammar.
+    if thought == "possible" and not tokenizer.thinks and (formatted or conversation.must_call):
+        thought = "over"
+    return token_ids, ReplyShape(
+        tokenizer.call_format,
+        conversation.callable_tools,
+        conversation.must_call,
+        conversation.many_calls,
+        thought,
+        conversation.continued and bool(conversation.messages[-1]["content"]),
+        formatted,
+    )
+
+
+def _tokenizer(model: LoadedModel, param: str) -> Tokenizer:
     if not model.tokenizer:
         raise InvalidRequest(f"{param} must be token ids, as no tokenizer is loaded", param)
-    # Tokenizing cannot be interrupted, and megabytes of text take seconds.
-    length = _characters(prompt)
-    if length > (limit := model.context_length * MAX_CHARACTERS_PER_TOKEN):
+    return model.tokenizer
+
+
+def _check_length(model: LoadedModel, param: str, characters: int) -> None:
+    """Tokenizing cannot be interrupted, and megabytes of text take seconds."""
+    if characters > (limit := model.context_length * MAX_CHARACTERS_PER_TOKEN):
         raise InvalidRequest(
-            f"{param} is {length} characters long, and no more than {limit} "
+            f"{param} is {characters} characters long, and no more than {limit} "
             f"are read for {model.context}",
             param,
         )
-    return param, (model.tokenizer.encode_chat if is_chat else model.tokenizer.encode)(prompt)
 
 
-def _characters(prompt: str | Sequence[object]) -> int:
-    """Messages are not checked yet, so whatever is not text counts for nothing."""
-    if isinstance(prompt, str):
-        return len(prompt)
-    texts = []
-    for message in prompt:
-        content = message.get("content") if isinstance(message, Mapping) else None
-        if isinstance(content, list | tuple):
-            texts += [part.get("text") for part in content if isinstance(part, Mapping)]
-        else:
-            texts.append(content)
-    return sum(len(text) for text in texts if isinstance(text, str))
+def _characters(conversation: Conversation) -> int:
+    """Of all that the template is given, written as JSON."""
+    given = (conversation.messages, conversation.tools, conversation.variables)
+    return len(msgspec.json.encode(given).decode())
 
 
 def _output_limit(

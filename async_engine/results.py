@@ -1,5 +1,6 @@
 """What the engine gives back."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -95,14 +96,22 @@ class Result(Delta):
 
     @property
     def tool_calls(self) -> list[tuple[str, str]]:
-        """The name and the JSON arguments of each call."""
+        """The name and the JSON arguments of each whole call. `parts` has the others too."""
         calls: list[tuple[str, str]] = []
         for part in self.parts:
             if part.kind == "call":
                 calls.append((part.text, ""))
             elif part.kind == "arguments":
                 calls[-1] = (calls[-1][0], calls[-1][1] + part.text)
-        return calls
+        return [(name, arguments) for name, arguments in calls if _is_json(arguments)]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 @dataclass(frozen=True, slots=True)

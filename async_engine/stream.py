@@ -32,15 +32,14 @@ class Stream:
         self._readable: dict[Choice, None] = {}
         self._arrived: anyio.Event | None = None
         self._error: Exception | None = None
-        self._tokens_read = 0
+        self._tokens_read = self._reasoning_tokens_read = 0
         for choice in choices:
             pipeline.add(choice.sequence, partial(self._accept, choice))
 
     @property
     def usage(self) -> Usage:
         """Counts the tokens read so far, so it is final once the iteration ends."""
-        cached_tokens = self._first_sequence.cached_tokens
-        return Usage(len(self.prompt_token_ids), self._tokens_read, cached_tokens)
+        return Usage(len(self.prompt_token_ids), self._tokens_read, self._first_sequence.cached_tokens, self._reasoning_tokens_read)
 
     def credit(self, tokens: int) -> None:
         """Let each choice of a stream with a `window` generate this many more tokens."""
@@ -75,6 +74,7 @@ class Stream:
         del self._readable[choice]
         self._pipeline.set_paused(choice.sequence, False)
         self._tokens_read += len(choice.unread_ids)
+        self._reasoning_tokens_read += choice.unread_reasoning_tokens
         return choice.take_unread()
 
     def _accept(self, choice: Choice, chunk: Chunk) -> None:

@@ -79,6 +79,13 @@ class GrammarCompiler:
             except ValueError as error:  # The model is still good for everything else.
                 self._obstacle = str(error)
 
+    def is_special(self, token_id: int) -> bool:
+        """Whether no text in a grammar matches the token, but only `<[token_id]>`."""
+        tokenizer = self._tokenizer
+        if tokenizer is None or token_id >= tokenizer.vocab_size:
+            return False
+        return tokenizer.is_special_token(token_id)
+
     def compile(self, param: str, whole: GrammarSource, *parts: GrammarSource) -> Grammar:
         """This can take seconds, and frees the GIL meanwhile. A refusal names `param`."""
         if self._tokenizer is None:

@@ -1,1 +1,1 @@
-"""Text in and out: tokenizing, chat templates, detokenizing and stop strings."""
+"""Text in and out: tokenizing, detokenizing and stop strings."""

@@ -13,6 +13,7 @@ _UNPRINTABLE = sorted(set(range(0x100)).difference(_PRINTABLE))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
 }
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -28,6 +29,9 @@ class ByteLevel:
         except KeyError:  # A token added after training is written as plain text.
             return token.encode()
 
+    def spell(self, text: str) -> str:
+        return "".join(_CHARACTER_OF[byte] for byte in text.encode())
+
 
 @dataclass(frozen=True, slots=True)
 class SentencePiece:
@@ -41,6 +45,9 @@ class SentencePiece:
         if self.byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         return token.replace(self.space, " ").encode()
+
+    def spell(self, text: str) -> str:
+        return text.replace(" ", self.space)
 
 
 def spelling_of(decoder: Mapping[str, Any]) -> ByteLevel | SentencePiece:

@@ -1,7 +1,8 @@
 """The text of one sequence, made token by token."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import starmap
 
 from headrace.text.stop_matcher import StopMatcher
 from headrace.text.tokenizer import Tokenizer
@@ -18,6 +19,8 @@ class TextStream:
     output starts a text: when `prompt` is empty or ends in a special token. Otherwise the output
     continues the prompt, and keeps its space. For a chat reply pass an empty `prompt`, since
     some templates end in ordinary text, such as `[/INST]`.
+
+    `listener` is given the text before the first stop, hidden or not, and told which it is.
     """
 
     def __init__(
@@ -27,12 +30,14 @@ class TextStream:
         *,
         stop: Sequence[str],
         skip_special_tokens: bool,
+        listener: Callable[[str, bool], None] | None = None,
     ) -> None:
+        self._listener = listener
         self._tokenizer = tokenizer
         self._hidden_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._utf8 = _Utf8Decoder(errors="replace")
         self._matcher = StopMatcher(stop) if stop else None
-        self._held: list[str] = []  # The characters not yet cleared; a hidden one is "".
+        self._held: list[tuple[str, bool]] = []  # Characters not yet cleared, and if hidden.
         self._may_stop = True
         starts_text = not prompt or prompt[-1] in tokenizer.special_ids
         self._drop_space = tokenizer.drops_first_space and starts_text
@@ -60,7 +65,7 @@ class TextStream:
         """Return what was held back, with U+FFFD for a character that was never finished."""
         text = self._show(self._utf8.decode(b"", final=True))
         if self.stopped_at is None:
-            text += "".join(self._held)
+            text += "".join(starmap(self._give, self._held))
         self._held.clear()
         return text
 
@@ -75,11 +80,16 @@ class TextStream:
 
     def _release(self, text: str, hidden: bool = False) -> str:
         if self._matcher is None:
-            return "" if hidden else text
+            return self._give(text, hidden)
         if self._matcher.match is not None:
             return ""
-        self._held += [""] * len(text) if hidden else text
+        self._held += [(character, hidden) for character in text]
         cleared = self._matcher.feed(text, self._may_stop)
-        shown = "".join(self._held[:cleared])
+        shown = "".join(starmap(self._give, self._held[:cleared]))
         del self._held[:cleared]
         return shown
+
+    def _give(self, text: str, hidden: bool) -> str:
+        if self._listener:
+            self._listener(text, hidden)
+        return "" if hidden else text

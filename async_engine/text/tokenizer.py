@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from headrace.chat.chaining import Chainer
+from headrace.chat.conversation import Conversation, conversation_of
+from headrace.chat.encoder import ChatEncoder
 from headrace.chat.prompt import Chat, Messages
+from headrace.chat.template import ChatTemplate, Thought, thought_after
 from headrace.errors import LoadError
-from headrace.text.chat import ChatTemplate
-from headrace.text.chat_encoder import ChatEncoder
+from headrace.sampler.validation import check_token_ids
 from headrace.text.spelling import spelling_of
 from headrace.text.unicode import check_unicode
 
@@ -36,12 +39,16 @@ class Tokenizer:
         self._bytes = {token_id: text.encode() for token_id, text in special.items()}
         self._template = ChatTemplate(source, list(special.values()))
         self._chat_encoder = ChatEncoder(backend, special.keys())
+        self._chainer = Chainer(self)
         bos = source.bos_token_id
         self._double_bos = [bos, bos] if backend.encode("").ids[:1] == [bos] else None
 
         self.size: int = max(backend.get_vocab().values()) + 1
         self.eos_token_id: int | None = source.eos_token_id
         self.special_ids = frozenset(special)
+        self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
+        self.call_format = self._template.call_format
+        self.thinks = self._template.thinks
         self.drops_first_space = self._spelling.drops_first_space
 
     @classmethod
@@ -87,8 +94,23 @@ class Tokenizer:
 
     def encode_chat(self, chat: Chat | Messages) -> list[int]:
         """The prompt for the assistant's next reply. No message can write a special token."""
-        messages = chat.messages if isinstance(chat, Chat) else chat
-        return self._chat_encoder.encode(self._template.render(messages))
+        return self.encode_conversation(conversation_of(chat))[0]
+
+    def encode_conversation(self, conversation: Conversation) -> tuple[list[int], Thought]:
+        rendered = self._template.render(conversation)
+        token_ids = self._chat_encoder.encode(rendered)
+        if earlier := conversation.earlier_token_ids:
+            check_token_ids("earlier_token_ids", earlier, self.size)
+            token_ids = self._chainer.chain(earlier, token_ids)
+        return token_ids, thought_after(conversation, rendered)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """The rest of a word: no space is put before it, and no special token is made of it."""
+        tokenize, spelled = self._backend.model.tokenize, self._spelling.spell(text)
+        token_ids = [token.id for token in tokenize(spelled)]
+        if self.special_ids.isdisjoint(token_ids):
+            return token_ids
+        return [token.id for character in spelled for token in tokenize(character)]
 
     def token_bytes(self, token_id: int) -> bytes:
         """The one place where an id becomes text. An id that has no token gives no bytes."""

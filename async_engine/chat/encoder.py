@@ -6,7 +6,7 @@ from collections.abc import Set
 
 import tokenizers
 
-from headrace.text.chat import RenderedChat
+from headrace.chat.quoting import RenderedChat
 
 
 class ChatEncoder:

@@ -1,0 +1,150 @@
+"""The grammar of a whole reply: reasoning, then tool calls or an answer."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.chat.conversation import Tool
+from headrace.chat.formats import END_THINK, THINK
+from headrace.chat.reply import ReplyShape
+from headrace.sampler.grammar import (
+    Grammar,
+    GrammarCompiler,
+    GrammarSource,
+    json_source,
+    lark_string,
+)
+from headrace.sampler.validation import InvalidRequest
+
+_ANY_OBJECT = json_source({"type": "object"})
+_COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
+
+
+def constrains_calls(shape: ReplyShape) -> bool:
+    is_strict = any(tool.strict for tool in shape.tools)
+    limits = shape.must_call or is_strict or shape.formatted or not shape.many_calls
+    return bool(shape.tools) and limits
+
+
+def reply_grammar(
+    compiler: GrammarCompiler,
+    added_ids: Mapping[str, int],
+    shape: ReplyShape,
+    param: str | None,
+    answer: GrammarSource | None,
+) -> Grammar:
+    """`answer` is the format that the request's field `param` asks for."""
+    if answer and param and not shape.tools and shape.thought == "over":
+        return compiler.compile(param, answer)
+    special_ids = {text: each for text, each in added_ids.items() if compiler.is_special(each)}
+    whole = {"lark_grammar": _Lark(shape, special_ids).text()}
+    answers = [{**answer, "name": "answer"}] if answer and not shape.must_call else []
+
+    def compiled(sources: list[GrammarSource]) -> Grammar:
+        parts = [{**source, "name": f"tool{index}"} for index, source in enumerate(sources)]
+        return compiler.compile("tools" if parts else param or "", whole, *answers, *parts)
+
+    sources = [
+        json_source(_arguments_schema(tool)) if tool.strict or shape.must_call else _ANY_OBJECT
+        for tool in shape.tools
+    ]
+    try:
+        return compiled(sources)
+    except InvalidRequest:
+        if not shape.tools:
+            raise
+    # Part by part, to find the one to blame.
+    if answers and param:
+        compiler.compile(param, answers[0])
+    for index, tool in enumerate(shape.tools):
+        try:
+            compiler.compile("tools", sources[index])
+        except InvalidRequest as error:
+            if tool.strict:
+                raise InvalidRequest(f"{error} (in {tool.name})", "tools") from None
+            sources[index] = _ANY_OBJECT
+    return compiled(sources)
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    schema = tool.schema | {"type": "object"}
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(properties, dict) and isinstance(required, list):
+        is_listed = all(isinstance(name, str) and name in properties for name in required)
+        if is_listed and _COMBINATORS.isdisjoint(schema):
+            # A function takes no arguments but its own, and a small model would invent them.
+            schema.setdefault("additionalProperties", False)
+    return schema
+
+
+class _Lark:
+    """Refers to the arguments of each tool as @tool0, @tool1..., and to the format as @answer."""
+
+    def __init__(self, shape: ReplyShape, special_ids: Mapping[str, int]) -> None:
+        self._shape = shape
+        self._format = shape.call_format
+        self._special_ids = special_ids
+        self._is_free = not shape.must_call and not shape.formatted
+        self._rules = ["TEXT: /(?s:.*)/"]
+
+    def text(self) -> str:
+        shape = self._shape
+        options = [f"({self._calls()})"] if shape.tools else []
+        if not shape.must_call:
+            options.append("@answer" if shape.formatted else "PROSE")
+        thought = ""
+        if shape.thought != "over":
+            thought = f"{self._up_to('thought', 'TEXT', END_THINK)} /\\n{{1,2}}/?"
+        if shape.thought == "possible":
+            thought = f"({self._tag(THINK)} {thought})?"
+        return "\n".join([f"start: {thought} ({' | '.join(options)})", *self._rules])
+
+    def _calls(self) -> str:
+        call_format, shape = self._format, self._shape
+        calls = (self._call(index, tool) for index, tool in enumerate(shape.tools))
+        self._rules.append("call: " + " | ".join(calls))
+        padding, opener = self._tag(call_format.padding), self._tag(call_format.opener)
+        # Mistral's tokenizers differ in whether a space comes before the list.
+        start = f'" "? {self._tag(call_format.bracket)}' if call_format.bracket else padding
+        end = f"{padding} {self._tag(call_format.closer)}"
+        more = ""
+        if shape.many_calls and not call_format.one_call_a_turn:
+            separator = call_format.separator and f'{self._tag(call_format.separator)} " "?'
+            more = f"({separator or f'{end} {padding} {opener} {start}'} call)*"
+        if self._is_free:
+            self._rules.append(f"PROSE: {self._prose()}")
+            opener = self._up_to("preamble", "PROSE", call_format.opener)
+        optional = "?" if call_format.bare and not shape.continued else ""
+        return f"{opener}{optional} {start} call {more} {end}"
+
+    def _call(self, index: int, tool: Tool) -> str:
+        call_format = self._format
+        if call_format.name_end:
+            call_id = f"({self._tag(call_format.id_mark)} /[A-Za-z0-9]{{9}}/)?"
+            name_end = self._tag(call_format.name_end)
+            return f"{lark_string(tool.name)} {call_id} {name_end} @tool{index}"
+        head = f'{{"name": "{tool.name}", "{call_format.arguments_key}":'
+        # The lexer takes the longest lexeme and never goes back. A bare call must outlast prose as
+        # one lexeme, and keep in step with the lexemes of an answer in JSON.
+        in_step = call_format.bare and not self._is_free
+        lexemes = re.findall(r'"[^"]*"|.', head) if in_step else [head]
+        return f'{" ".join(map(lark_string, lexemes))} " "? @tool{index} "}}"'
+
+    def _prose(self) -> str:
+        """Any text that the parser would not take for a call without an opener."""
+        if not self._format.bare:
+            return "TEXT"
+        names = "|".join(re.sub("[./]", r"\\\g<0>", tool.name) for tool in self._shape.tools)
+        return rf'TEXT & ~/\s*\{{\s*("type"\s*:\s*"function"|"name"\s*:\s*"({names})")(?s:.*)/'
+
+    def _up_to(self, rule: str, text: str, tag: str) -> str:
+        """Text that ends with its first `tag`, be that spelled out or one token."""
+        self._rules.append(f"{rule}[lazy]: {text} {lark_string(tag)}")
+        token_id = self._special_ids.get(tag)
+        return rule if token_id is None else f"({rule} | {text} <[{token_id}]>)"
+
+    def _tag(self, tag: str) -> str:
+        """To llguidance an added token is not its text, but to the parser it is."""
+        if tag in self._special_ids:
+            return f"({lark_string(tag)} | <[{self._special_ids[tag]}]>)"
+        return tag and lark_string(tag)

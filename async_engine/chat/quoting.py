@@ -1,0 +1,68 @@
+"""Follows the special-token text that a caller wrote through a template, so that it stays text."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+
+_INDEX_DIGITS = 6
+
+
+@dataclass(frozen=True, slots=True)
+class RenderedChat:
+    text: str
+    quoted: tuple[tuple[int, int], ...] = ()
+    """The (start, end) of each special token's text that the caller wrote, not the template."""
+
+
+class Quoter:
+    """The template is given a placeholder for each piece of special-token text.
+
+    That shows where the piece ends up, however the template trims, repeats or reorders its input.
+    """
+
+    def __init__(self, special_texts: Sequence[str]) -> None:
+        self._special_texts = special_texts
+        # With no vocabulary but these, a tokenizer is a linear-time search that frees the GIL.
+        self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
+        self._finder.add_special_tokens(list(special_texts))
+        self._index_of = {self._finder.token_to_id(t): i for i, t in enumerate(special_texts)}
+
+    def render(self, template: Callable[..., str], arguments: dict[str, Any]) -> RenderedChat:
+        # Digits pass unchanged through filters such as `upper` and `tojson`.
+        marker = f"9{secrets.randbits(64):020}"
+        texts: list[str] = []
+        _map_strings(texts.append, arguments)
+        masked = dict(zip(texts, self._mask(texts, marker), strict=True))
+        return self._unmask(template(**_map_strings(masked.get, arguments)), marker)
+
+    def _mask(self, texts: list[str], marker: str) -> list[str]:
+        masked = []
+        for text, found in zip(texts, self._finder.encode_batch(texts), strict=True):
+            pieces, position = [], 0
+            for token_id, (start, end) in zip(found.ids, found.offsets, strict=True):
+                if (index := self._index_of.get(token_id)) is not None:
+                    pieces += [text[position:start], f"{marker}{index:0{_INDEX_DIGITS}}"]
+                    position = end
+            masked.append("".join(pieces) + text[position:])
+        return masked
+
+    def _unmask(self, text: str, marker: str) -> RenderedChat:
+        first, *rest = text.split(marker)
+        pieces, quoted, position = [first], [], len(first)
+        for piece in rest:
+            special = self._special_texts[int(piece[:_INDEX_DIGITS])]
+            quoted.append((position, position + len(special)))
+            pieces.append(special + piece[_INDEX_DIGITS:])
+            position += len(pieces[-1])
+        return RenderedChat("".join(pieces), tuple(quoted))
+
+
+def _map_strings(change: Callable[[str], object], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,84 @@
+"""A conversation to text, through the model's template."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from headrace.chat.conversation import Conversation
+from headrace.chat.formats import END_THINK, HERMES, THINK, format_of
+from headrace.chat.history import as_plain_text, for_native_tools
+from headrace.chat.quoting import Quoter, RenderedChat
+from headrace.sampler.validation import InvalidRequest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Thought = Literal["possible", "open", "over"]
+"""Where the prompt leaves the reply's reasoning."""
+
+
+class ChatTemplate:
+    def __init__(self, source: "PreTrainedTokenizerBase", special_texts: Sequence[str]) -> None:
+        self._source = source
+        self._quoter = Quoter(special_texts)
+        templates = source.chat_template or ""
+        if isinstance(templates, dict):
+            templates = templates.get("tool_use") or templates.get("default", "")
+        self._native_format = format_of(templates)
+        self.call_format = self._native_format or HERMES
+        self.thinks = THINK in templates or END_THINK in templates
+        # transformers takes the template's variables and its own options as the same keywords.
+        options = inspect.signature(source.apply_chat_template).parameters.keys() - {"documents"}
+        self._reserved = {*options, *source.special_tokens_map, "messages", "conversations", "self"}
+
+    def render(self, conversation: Conversation) -> RenderedChat:
+        """The conversation, up to where the assistant's reply goes on."""
+        if not self._source.chat_template:
+            raise InvalidRequest(
+                "messages need a chat template and this model has none: send a text prompt",
+                "messages",
+            )
+        if taken := self._reserved.intersection(conversation.variables):
+            raise InvalidRequest(
+                f"chat_template_kwargs cannot set {min(taken)}", "chat_template_kwargs"
+            )
+        messages, tools = conversation.messages, conversation.tools
+        if self._native_format:
+            messages = for_native_tools(messages, self._native_format)
+        else:
+            messages, tools = as_plain_text(messages, tools, bool(tools) and self._has_system), []
+        arguments = {
+            "conversation": messages,
+            "tools": [tool.for_template() for tool in tools] or None,
+            "add_generation_prompt": not conversation.continued,
+            "continue_final_message": conversation.continued,
+        }
+        return self._quoter.render(self._apply, conversation.variables | arguments)
+
+    def _apply(self, **arguments: Any) -> str:
+        try:
+            return str(self._source.apply_chat_template(tokenize=False, **arguments))
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InvalidRequest(
+                f"the model's chat template refused the messages: {error}", "messages"
+            ) from error
+
+    @cached_property
+    def _has_system(self) -> bool:
+        """Some templates refuse a system message, and some drop it."""
+        messages = [{"role": "system", "content": "271828"}, {"role": "user", "content": "hi"}]
+        with suppress(InvalidRequest):
+            return "271828" in self._apply(conversation=messages)
+        return False
+
+
+def thought_after(conversation: Conversation, rendered: RenderedChat) -> Thought:
+    # Only the very end of the prompt is the reply's own: a user may write these tags too.
+    if conversation.continued and (begun := conversation.messages[-1]["content"].strip()):
+        return "open" if begun.startswith(THINK) and END_THINK not in begun else "over"
+    ending = rendered.text.rstrip()
+    if ending.endswith(THINK):
+        return "open"
+    return "over" if ending.endswith(END_THINK) else "possible"
