@@ -12,6 +12,7 @@ from headrace.api.logs import configure_logs
 from headrace.api.responses.settings import ResponseSettings
 from headrace.api.serve import serve
 from headrace.api.served_model import ServedModel
+from headrace.api.terminal.command import add_chat_flags, chat
 from headrace.options import Dtype, EngineKeywords, LoadFormat
 
 
@@ -40,6 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
     _add_engine_flags(command)
     ResponseSettings.add_flags(command)
     command.set_defaults(run=_serve)
+    summary = "talk to a running server from the terminal"
+    command = commands.add_parser("chat", help=summary, description=summary)
+    add_chat_flags(command)
+    command.set_defaults(run=chat)
     return parser
 
 

@@ -1,7 +1,5 @@
 """The fields of a chat completion that make up its prompt."""
 
-from typing import Any
-
 import msgspec
 
 from headrace import Chat, InvalidRequest
@@ -16,51 +14,8 @@ _UNSUPPORTED: Unsupported = {
 }
 
 
-# These structs drop the fields that SDKs and proxies add to a message, which mean nothing here.
-class _Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.type != "text":
-            raise ValueError(f"{self.type[:40]} is not supported, as the model reads only text")
-
-
-class _Function(msgspec.Struct):
-    name: str
-    arguments: str
-
-
-class _ToolCall(msgspec.Struct, omit_defaults=True):
-    function: _Function
-    id: str | None = None
-    type: str | None = None
-
-
-class _Message(msgspec.Struct, omit_defaults=True):
-    role: str
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    reasoning: Any = None
-    audio: Any = None
-    function_call: Any = None
-
-    def __post_init__(self) -> None:
-        if self.audio is not None:
-            raise ValueError("audio is not supported, as the model reads only text")
-        if self.function_call is not None:
-            raise ValueError("function_call is not supported: use tool_calls")
-        # Newer releases of vLLM use this name.
-        if self.reasoning_content is None and isinstance(self.reasoning, str):
-            self.reasoning_content = self.reasoning
-        self.reasoning = None
-
-
 class _Fields(msgspec.Struct):
-    messages: list[_Message]
+    messages: list[Json]
     tools: list[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
@@ -81,7 +36,7 @@ def parse_chat(body: Json) -> Chat:
             "add_generation_prompt",
         )
     return Chat(
-        msgspec.to_builtins(fields.messages),
+        fields.messages,
         tools=fields.tools,
         tool_choice=fields.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,

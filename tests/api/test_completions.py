@@ -5,7 +5,7 @@ import pytest
 from openai.types import Completion
 
 from tests.support import SMOLLM
-from tests.support.server import strict_json
+from tests.support.server import sse_chunks, strict_json
 
 pytestmark = pytest.mark.anyio
 
@@ -33,10 +33,7 @@ def complete(client):
 def stream_chunks(server, **fields):
     status, headers, data = server.request("/v1/completions", GREEDY | fields | {"stream": True})
     assert (status, headers["Content-Type"]) == (200, "text/event-stream")
-    *frames, done, rest = data.split(b"\n\n")
-    assert (done, rest) == (b"data: [DONE]", b"")
-    assert all(frame.startswith(b"data: {") and len(frame.splitlines()) == 1 for frame in frames)
-    return [strict_json(frame.removeprefix(b"data: ")) for frame in frames]
+    return sse_chunks(data)
 
 
 def test_text_prompt_is_completed(complete, hf_tokenizer):

@@ -82,6 +82,19 @@ async def test_leaving_the_sdks_stream_aborts_every_choice_of_a_batch(engine, ur
         await wait_for(engine, running=0, waiting=0)
 
 
+async def test_leaving_a_chat_stream_aborts_every_choice(engine, url):
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as sdk:
+        async with await sdk.chat.completions.create(
+            model=SMOLLM,
+            messages=[{"role": "user", "content": "Hi"}],
+            n=2,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        ):
+            await wait_for(engine, running=1, waiting=1)
+        await wait_for(engine, running=0, waiting=0)
+
+
 async def test_closing_a_socket_aborts_every_lane(engine, url):
     async with aiohttp.ClientSession() as http, http.ws_connect(f"{url}/v1/responses") as socket:
         for lane in ("a", "a", "b"):

@@ -51,3 +51,10 @@ def test_a_response_that_needs_text_is_refused_by_name(sdk, param):
 
     assert (refusal.status, refusal.error.param) == (400, param)
     assert "tokenizer" in refusal.error.message
+
+
+def test_chat_and_the_tokenizer_routes_say_that_there_is_no_tokenizer(sdk):
+    with pytest.raises(openai.BadRequestError, match="no tokenizer"):
+        sdk.chat.completions.create(model=None, messages=[{"role": "user", "content": "Hi"}])
+    with pytest.raises(openai.NotFoundError, match="without a tokenizer"):
+        sdk.get(str(sdk.base_url.join("/tokenizer_info")), cast_to=object)

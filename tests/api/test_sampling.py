@@ -51,8 +51,8 @@ async def sdk(engine):
         yield sdk
 
 
-async def from_library(engine, fields):
-    result = await engine.generate(PROMPT, SamplingParams(logprobs=1, **fields))
+async def from_library(engine, fields, prompt=PROMPT):
+    result = await engine.generate(prompt, SamplingParams(logprobs=1, **fields))
     return result.text, result.token_ids, [record.logprob for record in result.logprobs]
 
 
@@ -84,6 +84,21 @@ async def test_a_field_reaches_the_engine_from_both_routes(engine, sdk, name, va
     assert expected != await from_library(engine, base)
     assert await from_completions(sdk, fields) == expected
     assert await from_websocket(sdk, fields) == expected
+
+
+@pytest.mark.parametrize(("name", "value", "base"), CASES, ids=[case[0] for case in CASES])
+async def test_a_field_reaches_the_engine_from_chat(engine, sdk, name, value, base):
+    fields, messages = base | {name: value}, [{"role": "user", "content": "hello"}]
+    expected = await from_library(engine, fields, messages)
+
+    reply = await sdk.chat.completions.create(
+        model=None, messages=messages, logprobs=True, extra_body=fields | {"return_token_ids": True}
+    )
+
+    [choice] = reply.choices
+    logprobs = [entry.logprob for entry in choice.logprobs.content]
+    assert (choice.message.content, choice.token_ids, logprobs) == expected
+    assert expected != await from_library(engine, base, messages)
 
 
 async def test_choices_and_their_alternatives_equal_the_librarys(engine, sdk):

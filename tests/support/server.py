@@ -91,6 +91,14 @@ def strict_json(data):
     return json.loads(data, parse_constant=refuse)
 
 
+def sse_chunks(data):
+    """Each frame must be one line of data, as some clients can parse nothing else."""
+    *frames, done, rest = data.split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    assert all(frame.startswith(b"data: {") and len(frame.splitlines()) == 1 for frame in frames)
+    return [strict_json(frame.removeprefix(b"data: ")) for frame in frames]
+
+
 def checked_event(data):
     """The SDK builds events without validating them, so every test reads them through here."""
     strict_json(data)
