@@ -1,36 +1,22 @@
 """Conversations as chains of turns. Each holds only what it added, so forks share the rest."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, count
-from operator import ne
+from collections.abc import Callable, Iterator
 from sys import getsizeof
 
 import msgspec
 
 from headrace.api.responses.items import Item
+from headrace.api.responses.token_edit import TokenEdit
 from headrace.api.wire import encode
 
-_TURN_OVERHEAD_BYTES = 256
+_TURN_OVERHEAD_BYTES = 512
 
 _decode_items = msgspec.json.Decoder(list[Item]).decode
 
 
 class Turn:
     """One response's part of a conversation. Items are kept encoded, so their size is known."""
-
-    __slots__ = (
-        "_heard",
-        "_input",
-        "_new_ids",
-        "_output",
-        "_output_tokens",
-        "_shared_ids",
-        "chain_bytes",
-        "holders",
-        "own_bytes",
-        "parent",
-    )
 
     def __init__(
         self,
@@ -46,10 +32,9 @@ class Turn:
         self._heard = None if past.heard is None else encode(past.heard)
         self._input = encode(past.input)
         self._output = None if output is None else encode(output)
-        self._output_tokens = len(output_ids)
-        self._shared_ids = _common_length(past.token_ids, prompt_ids)
-        self._new_ids = array("i", prompt_ids[self._shared_ids :] + output_ids)
-        held = (self._heard, self._input, self._output, self._new_ids)
+        self._unspoken_ids = array("i", output_ids) if output is None else ()
+        self._edit = TokenEdit.between(past.token_ids, array("i", prompt_ids + output_ids))
+        held = (self._heard, self._input, self._output, self._unspoken_ids, self._edit.new)
         self.own_bytes = _TURN_OVERHEAD_BYTES + sum(map(getsizeof, held))
         self.chain_bytes: int = self.own_bytes + (self.parent.chain_bytes if self.parent else 0)
 
@@ -60,18 +45,17 @@ class Turn:
             yield turn
             turn = turn.parent
 
-    def token_ids(self) -> list[int]:
+    def token_ids(self) -> "array[int]":
         """The very ids of its prompt and output."""
-        ids: list[int] = []
+        ids = array("i")
         for turn in reversed(list(self.lineage())):
-            ids[turn._shared_ids :] = turn._new_ids
+            turn._edit.apply(ids)
         return ids
 
     def output(self, decode: Callable[[list[int]], str]) -> list[Item]:
         if self._output is not None:
             return _decode_items(self._output)
-        start = len(self._new_ids) - self._output_tokens
-        return [Item("assistant", decode(self._new_ids[start:].tolist()))]
+        return [Item("assistant", decode(list(self._unspoken_ids)))]
 
     def items_before_output(self, decode: Callable[[list[int]], str]) -> list[Item]:
         items: list[Item] = []
@@ -98,7 +82,7 @@ class Past:
         self.input = self.items = given
         self.heard: list[Item] | None = None
         """The parent's output, if this conversation goes on from only a part of it."""
-        self.token_ids: list[int] = []
+        self.token_ids = array("i")
         if parent:
             output = parent.output(decode)
             heard, self.input = _without_repeats(output, given)
@@ -143,7 +127,3 @@ def _cut(output: list[Item], chars: int) -> list[Item]:
                 return [*output[:index], Item("assistant", item.text[:chars])]
             chars -= len(item.text)
     return output
-
-
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))

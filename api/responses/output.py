@@ -83,4 +83,4 @@ class OutputItem:
 
 
 def json_list(elements: bytearray) -> Raw:
-    return Raw(b"[%b]" % elements[1:])
+    return Raw(b"[" + elements[1:] + b"]")

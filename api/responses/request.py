@@ -124,7 +124,7 @@ class ResponseRequest:
             parallel_tool_calls=fields.parallel_tool_calls,
             chat_template_kwargs=template_kwargs | fields.chat_template_kwargs,
             truncate=fields.truncation == "auto",
-            earlier_token_ids=past.token_ids,
+            earlier_token_ids=past.token_ids.tolist(),
         )
 
 

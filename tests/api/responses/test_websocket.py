@@ -242,7 +242,7 @@ def test_a_bad_field_is_refused_by_name_and_the_socket_goes_on(socket):
         ("tools", {"tools": [{"type": "web_search"}]}),
         ("tool_choice", {"tool_choice": "required"}),
         ("previous_response_id", {"previous_response_id": "resp_1"}),
-        ("tool_choice", {"tool_choice": {"type": "web_search_preview"}}),
+        ("tool_choice.type", {"tool_choice": {"type": "web_search_preview"}}),
         ("input", {"input": [{"type": "web_search_call", "id": "ws_1"}]}),
         ("input", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
         ("text.format", {"text": {"format": {"type": "grammar"}}}),
