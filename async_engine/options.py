@@ -22,10 +22,16 @@ class EngineOptions:
     """dummy takes config.json alone: random weights, no tokenizer, prompts as token ids."""
     dtype: Dtype = "auto"
     """Type of the weights and the KV cache. The native CPU kernels take bfloat16 alone."""
+    quantization: Literal["int8"] | None = None
+    """Round the weights as they are loaded. It needs the native CPU kernels."""
     revision: str | None = None
     """A branch, tag or commit of a Hub model."""
     overlap: bool = True
     """Keep two steps in flight. The tokens are the same either way."""
+    speculate: bool = False
+    """Guess tokens from the sequence's own text, and check them in one step. None changes."""
+    trace: str | None = None
+    """A file to write a timeline of the stages to, when the engine closes."""
     context_length: _Positive | None = None
     """Most tokens in a prompt and its output together. The model's own by default."""
     kv_cache_bytes: _Positive | None = None
@@ -53,8 +59,11 @@ class EngineKeywords(TypedDict, total=False):
     device: str
     load_format: LoadFormat
     dtype: Dtype
+    quantization: Literal["int8"] | None
     revision: str | None
     overlap: bool
+    speculate: bool
+    trace: str | None
     context_length: int | None
     kv_cache_bytes: int | None
     max_running: int | None

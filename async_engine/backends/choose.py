@@ -20,6 +20,12 @@ def open_device(
     model = config, source, vocab_size, options
     kind, _, number = options.device.partition(":")
     index = int(number or 0)
+    if options.quantization:
+        if kind not in ("auto", "cpu") or not is_built():
+            raise LoadError(
+                "quantization needs device cpu, and its kernels built by a C++ compiler"
+            )
+        kind = "cpu"
     obstacle = gpu.obstacle(index) if kind in ("auto", "cuda") else None
     if kind == "cuda" and obstacle:
         raise LoadError(f"device is {options.device} but {obstacle}: fix that, or use cpu")

@@ -31,9 +31,10 @@ class CpuDevice:
             raise LoadError(f"dtype is {options.dtype}: on a CPU that needs the reference device")
         instruction_set = instruction_set or next(filter(native.supports, native.INSTRUCTION_SETS))
         threads = options.threads or usable_cores()
-        self.description = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
+        traits = instruction_set, options.quantization, f"{threads} thread{'s' * (threads > 1)}"
+        self.description = f"cpu ({', '.join(filter(None, traits))})"
 
-        weights = load_weights(config, source, Packer())
+        weights = load_weights(config, source, Packer(int8=options.quantization == "int8"))
         self.capacity = host_capacity(options, kv_block_bytes(config), config.max_positions)
         recorder = Recorder(config, self.capacity)
         logits = forward(weights, recorder)

@@ -23,6 +23,7 @@ class OpKind(enum.IntEnum):
     ROPE_AND_STORE = 5
     ATTENTION = 6
     KEEP_LOGIT_ROWS = 7
+    QUANTIZE = 8
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -37,7 +38,7 @@ class Op(ctypes.Structure):
     _fields_ = (
         *_fields(c_int32, "kind logit_rows_only"),
         *_fields(Buffer, "input extra output"),
-        *_fields(c_void_p, "matrix vector kv"),
+        *_fields(c_void_p, "matrix scales vector kv"),
         *_fields(c_int32, "heads kv_heads head_dim blocks window"),
         ("scalar", c_float),
     )

@@ -29,13 +29,15 @@ def untouched_zeros(size: int, *, huge_pages: bool = False) -> Tensor:
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     words: Tensor
+    scales: Tensor | None
     bias: Tensor | None
     inputs: int
     outputs: int
 
 
 class Packer:
-    def __init__(self) -> None:
+    def __init__(self, *, int8: bool = False) -> None:
+        self._int8 = int8
         self._slab = torch.empty(0, dtype=torch.uint8)
 
     def vector(self, values: Tensor) -> Tensor:
@@ -43,13 +45,16 @@ class Packer:
 
     def matrix(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> PackedMatrix:
         outputs, inputs = weight.shape
-        weight = _banded(weight.to(torch.bfloat16).contiguous(), gated)
-        if inputs % 2:
-            weight = functional.pad(weight, (0, 1))
+        weight, scales = _banded(weight.to(torch.bfloat16).contiguous(), gated), None
+        if missing := -inputs % (4 if self._int8 else 2):
+            weight = functional.pad(weight, (0, missing))
+        if self._int8:
+            weight, scales = quantize(weight)
+            weight = weight.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1)
         panels = weight.view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
         words = self._allocate(weight.nbytes).view(torch.int32).view(panels.shape).copy_(panels)
         bias = None if bias is None else self.vector(_banded(bias, gated))
-        return PackedMatrix(words, bias, inputs, outputs // 2 if gated else outputs)
+        return PackedMatrix(words, scales, bias, inputs, outputs // 2 if gated else outputs)
 
     def _allocate(self, size: int) -> Tensor:
         # Every step reads every weight. In slabs they fill huge pages, which spares the TLB.
@@ -57,6 +62,19 @@ class Packer:
             self._slab = untouched_zeros(max(size, _SLAB_BYTES), huge_pages=True)
         taken, self._slab = self._slab[:size], self._slab[size:]
         return taken
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 weights, and a float32 scale for each row of them."""
+    scales = weight.abs().amax(1).float() / 127
+    quantized = torch.empty(weight.shape, dtype=torch.int8)
+    divisors = scales.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
+    # A piece at a time, since a float32 copy of a large table would double the memory needed.
+    for target, rows, divisor in zip(
+        *(t.split(1024) for t in (quantized, weight, divisors)), strict=True
+    ):
+        target.copy_(rows.div(divisor).round_())
+    return quantized, scales
 
 
 def _banded(rows: Tensor, gated: bool) -> Tensor:

@@ -29,7 +29,7 @@ class Recorder:
         self._logit_rows_only = False
 
     def embed(self, table: PackedMatrix) -> Buffer:
-        return self._record(OpKind.EMBED, table.inputs, matrix=table.words)
+        return self._record(OpKind.EMBED, table.inputs, matrix=table.words, scales=table.scales)
 
     def rotations(self) -> Buffer:
         config = self._config
@@ -49,7 +49,16 @@ class Recorder:
         )
 
     def linear(self, x: Buffer, matrix: PackedMatrix, kind: OpKind = OpKind.LINEAR) -> Buffer:
-        return self._record(kind, matrix.outputs, input=x, matrix=matrix.words, vector=matrix.bias)
+        if matrix.scales is not None:
+            x = self._record(OpKind.QUANTIZE, x.width, input=x)
+        return self._record(
+            kind,
+            matrix.outputs,
+            input=x,
+            matrix=matrix.words,
+            scales=matrix.scales,
+            vector=matrix.bias,
+        )
 
     def gated_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         return self.linear(x, matrix, OpKind.GATED_LINEAR)

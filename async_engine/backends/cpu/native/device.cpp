@@ -33,7 +33,8 @@ const Kernels* find_kernels(std::string_view name) {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16");
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16") &&
+                      __builtin_cpu_supports("avx512vnni");
   if (name == "avx512-bf16" && avx2 && avx512) return &kAvx512Kernels;
   if (name == "avx2" && avx2) return &kAvx2Kernels;
 #endif

@@ -15,6 +15,10 @@ constexpr int kMaxRowsOfWholeBand = 2;
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+ALWAYS_INLINE Ints accumulate(Ints sums, Words weights, Words inputs) {
+  return sums + Ints(_mm256_madd_epi16(__m256i(weights), __m256i(inputs)));
+}
+
 }  // namespace
 
 #include "pairs_widened.h"

@@ -1,4 +1,4 @@
-// The AVX512-BF16 kernels with their two instructions spelled out, so that any CPU can test them.
+// The AVX512-BF16 kernels with their instructions spelled out, so that any CPU can test them.
 #include "program.h"
 
 #define VECTOR_LANES 16
@@ -7,6 +7,10 @@
 namespace {
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+ALWAYS_INLINE Ints accumulate(Ints sums, Words weights, Words inputs) {
+  return sums + multiply_int16_pairs(weights, inputs);
+}
 
 // A product of two bf16 numbers is exact in float. The instruction adds the upper one first.
 ALWAYS_INLINE Floats accumulate(Floats sums, Words weights, Words inputs) {

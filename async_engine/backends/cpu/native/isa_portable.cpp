@@ -11,6 +11,10 @@ constexpr int kMaxRowsOfWholeBand = 1;
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
+ALWAYS_INLINE Ints accumulate(Ints sums, Words weights, Words inputs) {
+  return sums + multiply_int16_pairs(weights, inputs);
+}
+
 }  // namespace
 
 #include "pairs_widened.h"

@@ -18,7 +18,8 @@ void for_rows(int rows, ThreadPool& pool, const Body& body) {
 
 // The table is packed like any matrix, so a tied model keeps one copy of it.
 void embed(const Op& op, int token, float* output) {
-  const int pairs = input_pairs(op.output);
+  if (op.scales) return embed_int8(op, token, output);
+  const int pairs = (op.output.width + 1) / 2;
   const uint32_t* words = op.matrix + size_t(token / kPanel) * pairs * kPanel + token % kPanel;
   std::fill_n(output, round_up(op.output.width, kBand), 0.0f);
   for (int pair = 0; pair < pairs; ++pair) {
@@ -71,6 +72,8 @@ void run_op(const Op& op, const Batch& batch, ThreadPool& pool) {
                       [&](int row) { rotations(op, batch.positions[row], op.output.row(row)); });
     case kAddNorm:
       return for_rows(rows, pool, [&](int row) { add_norm(op, row); });
+    case kQuantize:
+      return for_rows(rows, pool, [&](int row) { quantize(op, row); });
     case kLinear:
       return linear<false>(op, rows, pool);
     case kGatedLinear:

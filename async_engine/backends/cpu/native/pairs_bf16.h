@@ -13,8 +13,13 @@ constexpr int kMaxRowsOfWholeBand = 8;
 
 ALWAYS_INLINE Operand to_operand(float value) { return Operand(bf16_bits(value)); }
 
+typedef Operand Operands __attribute__((vector_size(sizeof(Operand) * kLanes)));
+
+ALWAYS_INLINE Floats load_operands(const Operand* source) {
+  return Floats(__builtin_convertvector(load<Operands>(source), Words) << 16);
+}
+
 ALWAYS_INLINE void store_operands(Operand* target, Floats values) {
-  typedef Operand Operands __attribute__((vector_size(sizeof(Operand) * kLanes)));
   store(target, __builtin_convertvector(round_to_bf16(Words(values)), Operands));
 }
 

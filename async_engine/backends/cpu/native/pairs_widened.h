@@ -8,6 +8,7 @@ using Operand = float;
 constexpr int kPasses = 2;
 
 ALWAYS_INLINE Operand to_operand(float value) { return value; }
+ALWAYS_INLINE Floats load_operands(const Operand* source) { return load<Floats>(source); }
 ALWAYS_INLINE void store_operands(Operand* target, Floats values) { store(target, values); }
 
 ALWAYS_INLINE Floats weights_for_pass(Words pairs, int pass) {

@@ -14,7 +14,8 @@
 constexpr int kBlockSize = 16;  // Tokens in a KV block.
 
 // A matrix is packed in panels of 16 outputs: [panel][input pair][output] words, each holding the
-// bf16 weights of two neighbouring inputs. Outputs are padded to whole bands of two panels.
+// bf16 weights of two neighbouring inputs, or the int8 weights of four. Outputs are padded to whole
+// bands of two panels.
 constexpr int kPanel = 16;
 constexpr int kBand = 2 * kPanel;
 constexpr int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }
@@ -28,6 +29,7 @@ enum OpKind : int32_t {
   kRopeAndStore,
   kAttention,
   kKeepLogitRows,
+  kQuantize,
 };
 
 // Activations, one row for each token. Columns past `width` are zero up to a multiple of kBand.
@@ -45,6 +47,7 @@ struct Op {
   int32_t logit_rows_only;
   Buffer input, extra, output;  // `extra` is the residual or the rotations.
   const uint32_t* matrix;
+  const float* scales;  // One for each output of an int8 matrix. Null for a bf16 one.
   const float* vector;  // Bias, norm weights or frequencies. Null if there are none.
   uint32_t* kv;         // This layer's [kv head][keys, values][block] panels.
   int32_t heads, kv_heads, head_dim, blocks, window;

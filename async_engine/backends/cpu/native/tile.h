@@ -14,39 +14,49 @@ struct Lookahead {
   size_t step;
 };
 
-template <int kRowCount>
+struct Bf16Product {
+  using Input = Operand;
+  using Sums = Floats;
+  static constexpr int kInputsPerWord = 2, kPassCount = kPasses;
+
+  static ALWAYS_INLINE auto weights(Words pairs, int pass) { return weights_for_pass(pairs, pass); }
+  static ALWAYS_INLINE auto inputs(const Input* pair, int pass) { return inputs_for_pass(pair, pass); }
+};
+
+template <int kRowCount, class Product = Bf16Product>
 struct Tile {
+  using Sums = typename Product::Sums;
   static constexpr int kRows = kRowCount;
   static constexpr int kPanels = kRows <= kMaxRowsOfWholeBand ? 2 : 1;
   static constexpr int kVectors = kPanels * kPanelVectors;
 
-  Floats sums[kRows][kVectors];
+  Sums sums[kRows][kVectors];
 
   // A stride of 0 gives every row the same start.
   ALWAYS_INLINE void start_from(const float* values, size_t stride) {
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = load<Floats>(values + r * stride + v * kLanes);
+        sums[r][v] = load<Sums>(values + r * stride + v * kLanes);
       }
     }
   }
 
-  // sums += inputs[kRows, 2 * pairs] x the panel at `weights` and the one `second` words on.
-  ALWAYS_INLINE void add(const Operand* inputs, size_t stride, const uint32_t* weights,
-                         ptrdiff_t second, int pairs, Lookahead& ahead) {
-    for (int pair = 0; pair < pairs; ++pair, inputs += 2, weights += kPanel) {
+  // sums += kRows of inputs x the panel at `weights`, `depth` words deep, and the one `second` on.
+  ALWAYS_INLINE void add(const typename Product::Input* inputs, size_t stride,
+                         const uint32_t* weights, ptrdiff_t second, int depth, Lookahead& ahead) {
+    for (int word = 0; word < depth; ++word, inputs += Product::kInputsPerWord, weights += kPanel) {
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         __builtin_prefetch(ahead.next, 0, 2);
         ahead.next += ahead.step;
       }
-      UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-        decltype(weights_for_pass(Words{}, 0)) columns[kVectors];
+      UNROLL for (int pass = 0; pass < Product::kPassCount; ++pass) {
+        decltype(Product::weights(Words{}, 0)) columns[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
           const uint32_t* source = weights + v / kPanelVectors * second + v % kPanelVectors * kLanes;
-          columns[v] = weights_for_pass(load<Words>(source), pass);
+          columns[v] = Product::weights(load<Words>(source), pass);
         }
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const auto input = inputs_for_pass(inputs + r * stride, pass);
+          const auto input = Product::inputs(inputs + r * stride, pass);
           UNROLL for (int v = 0; v < kVectors; ++v) {
             sums[r][v] = accumulate(sums[r][v], columns[v], input);
           }

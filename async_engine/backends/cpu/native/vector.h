@@ -1,5 +1,6 @@
 // The thin vector layer, VECTOR_LANES wide. Each instruction set adds:
 //   multiply_add(a, b, c)
+//   accumulate for integers                                           (see int8.h)
 //   Operand, kPasses, weights_for_pass, inputs_for_pass, accumulate   (a pairs_*.h)
 //   kMaxRows and kMaxRowsOfWholeBand                                  (its tile shapes)
 #pragma once
@@ -9,6 +10,8 @@ namespace {
 constexpr int kLanes = VECTOR_LANES;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
 template <class Value>
 ALWAYS_INLINE Value load(const void* source) {
@@ -35,6 +38,11 @@ ALWAYS_INLINE float maximum_of_lanes(Floats values) {
   float most = values[0];
   for (int lane = 1; lane < kLanes; ++lane) most = values[lane] > most ? values[lane] : most;
   return most;
+}
+
+// For sets that have no instruction for it.
+ALWAYS_INLINE Ints multiply_int16_pairs(Words a, Words b) {
+  return (Ints(a) >> 16) * (Ints(b) >> 16) + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16);
 }
 
 // Float bits to the nearest bf16, ties to even.
