@@ -20,6 +20,7 @@ from headrace.sampler.params import SamplingParams
 from headrace.stats import Stats
 from headrace.stream import Stream
 from headrace.text.tokenizer import Tokenizer
+from headrace.trace import Trace
 
 # More would only take cores from the device. The host's own worker threads are left to the host.
 _TOKENIZING_THREADS = 4
@@ -58,16 +59,20 @@ class AsyncEngine:
     async def __aenter__(self) -> Self:
         if self.ready:
             raise EngineError("the engine is already open")
-        model = await load(self.model, self._options, self._on_progress)
+        options = self._options
+        trace = await anyio.to_thread.run_sync(Trace, options.trace) if options.trace else None
+        model = await load(self.model, options, self._on_progress)
         self._running = running = _Running(
             model,
-            Pipeline(model.device, overlap=self._options.overlap),
+            Pipeline(
+                model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
+            ),
             anyio.create_task_group(),
             anyio.Event(),
             anyio.CapacityLimiter(_TOKENIZING_THREADS),
         )
         await running.tasks.__aenter__()
-        running.tasks.start_soon(_run, running)
+        running.tasks.start_soon(_run, running, trace)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -156,7 +161,7 @@ class AsyncEngine:
         return self._running
 
 
-async def _run(running: _Running) -> None:
+async def _run(running: _Running, trace: Trace | None) -> None:
     """A stage's failure stops here, so that it never cancels the code around the engine."""
     try:
         await running.pipeline.run()
@@ -170,6 +175,8 @@ async def _run(running: _Running) -> None:
         with anyio.CancelScope(shield=True):
             try:
                 await anyio.to_thread.run_sync(running.model.device.close)
+                if trace:
+                    await anyio.to_thread.run_sync(trace.save)
             except Exception as error:
                 if running.failure is None:
                     raise

@@ -11,32 +11,44 @@ from anyio.streams.memory import MemoryObjectSendStream as Outbox
 
 from headrace.backends.device import STEPS_IN_FLIGHT, Device, Landed
 from headrace.backends.host import usable_cores
+from headrace.pacer import Pacer
 from headrace.sampler.grammar import MaskMaker
 from headrace.sampler.rows import Masks
 from headrace.scheduler import Scheduler
 from headrace.sequence import TokenSequence
 from headrace.stats import StageSeconds, Stats
 from headrace.step import Chunk, Step
+from headrace.trace import Trace
 
 Receiver = Callable[[Chunk], None]
 
 
 class Pipeline:
-    def __init__(self, device: Device, *, overlap: bool = True) -> None:
+    def __init__(
+        self,
+        device: Device,
+        *,
+        overlap: bool = True,
+        speculate: bool = False,
+        trace: Trace | None = None,
+    ) -> None:
         self._device = device
-        self._scheduler = Scheduler(device.capacity)
+        self._scheduler = Scheduler(device.capacity, speculate=speculate)
+        self._pacer = Pacer()
+        self._trace = trace
+        self._overlap = overlap
         self._receivers: dict[int, Receiver] = {}
         self._room = anyio.Semaphore(STEPS_IN_FLIGHT if overlap else 1, fast_acquire=True)
         # Keeps the device's order at forward N, sample N, forward N+1.
         self._turn = anyio.Semaphore(1, fast_acquire=True)
         self._changed = anyio.Event()
-        self._committed, self._sample_queued = anyio.Event(), anyio.Event()
+        self._committed, self._device_fed = anyio.Event(), anyio.Event()
         self._make_masks: MaskMaker | None = None
         # Its own limiter, so that a step never queues behind the host's other worker threads.
         self._mask_thread = anyio.CapacityLimiter(1)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._last_output = (0.0, 0.0)
-        self._sampled = self._steps = self._computed_tokens = 0
+        self._planned = self._sampled = self._steps = self._computed_tokens = 0
 
     def add(self, sequence: TokenSequence, receiver: Receiver) -> None:
         self._receivers[sequence.key] = receiver
@@ -70,6 +82,8 @@ class Pipeline:
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=scheduler.preemptions,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
             stage_seconds=StageSeconds(**self._seconds),
         )
 
@@ -92,39 +106,42 @@ class Pipeline:
         while True:
             await self._room.acquire()  # Given back when a step is committed.
             while True:
-                with self._timing("schedule"):
-                    step = self._scheduler.plan()
+                with self._timing("schedule", self._planned):
+                    step = self._scheduler.plan(self._pacer.prefill_tokens)
                 if step:
                     break
+                if self._planned == self._sampled:
+                    self._device_fed.set()
                 self._changed = anyio.Event()
                 await self._changed.wait()
+            self._planned += 1
             outbox.send_nowait(step)  # No queue can hold more steps than are in flight.
 
     async def _forward(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
         async for step in inbox:
             await self._turn.acquire()
-            with self._timing("forward"):
+            with self._timing("forward", self._sampled):
                 self._device.enqueue_forward(step)
             outbox.send_nowait(step)
 
     async def _sample(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
         async for step in inbox:
             masks = await self._masks_for(step) if step.constraints else None
-            with self._timing("sample"):
+            with self._timing("sample", self._sampled):
                 self._device.enqueue_sample(step, masks)
             self._sampled += 1
-            self._sample_queued.set()
+            self._device_fed.set()
             self._turn.release()
             outbox.send_nowait(step)
 
     async def _masks_for(self, step: Step) -> Masks:
         """They follow from the previous step's tokens, and are made while this forward runs."""
         if self._steps < self._sampled:
-            self._committed, self._sample_queued = anyio.Event(), anyio.Event()
+            self._committed, self._device_fed = anyio.Event(), anyio.Event()
             await self._committed.wait()
         # A quarter of the cores, since the device and the loop need the rest.
         self._make_masks = self._make_masks or MaskMaker(max(1, min(8, usable_cores() // 4)))
-        with self._timing("sample"):
+        with self._timing("sample", self._sampled):
             return await anyio.to_thread.run_sync(
                 self._make_masks, step.constraints, limiter=self._mask_thread
             )
@@ -132,31 +149,41 @@ class Pipeline:
     async def _output(self, inbox: Inbox[Step]) -> None:
         async for step in inbox:
             landed = await self._device.receive()
-            with self._timing("output"):
+            with self._timing("output", self._steps):
                 chunks = self._scheduler.commit(landed.samples)
                 self._count(step, landed)
             self._committed.set()
             self._room.release()
             self._changed.set()
-            # Feeding the device comes before making text, and a sample may have waited for this.
-            await self._sample_queued.wait()
+            # Feeding the device comes before making text. A mask or a draft waits for this commit.
+            if self._overlap and self._planned == self._steps:
+                self._device_fed = anyio.Event()
+            await self._device_fed.wait()
             started = time.monotonic()
-            with self._timing("output"):
+            with self._timing("output", self._steps - 1):
                 for chunk in chunks:
                     if receiver := self._receivers.get(chunk.key):
                         receiver(chunk)
             self._last_output = (started, time.monotonic())
 
     def _count(self, step: Step, landed: Landed) -> None:
+        if self._trace:
+            self._trace.add(
+                "device", self._steps, landed.started, landed.finished, step.token_count
+            )
         self._steps += 1
-        self._computed_tokens += sum(len(span.token_ids) for span in step.spans)
+        self._computed_tokens += step.token_count
+        self._pacer.observe(step, landed.finished - landed.started)
         self._seconds["device"] += landed.finished - landed.started
         started, finished = self._last_output
         together = min(finished, landed.finished) - max(started, landed.started)
         self._seconds["overlapped"] += max(0.0, together)
 
     @contextmanager
-    def _timing(self, stage: str) -> Iterator[None]:
+    def _timing(self, stage: str, step: int) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self._seconds[stage] += time.monotonic() - started
+        finished = time.monotonic()
+        self._seconds[stage] += finished - started
+        if self._trace:
+            self._trace.add(stage, step, started, finished)

@@ -3,15 +3,20 @@
 It is synchronous and knows no torch, so a test can drive it through any interleaving.
 """
 
+import sys
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from itertools import takewhile
 
 from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
+from headrace.drafter import MOST_DRAFTED
 from headrace.plan import Plan, Share, settle
 from headrace.sampler.rows import Samples
 from headrace.sequence import Seat, TokenSequence
 from headrace.step import Chunk, Step
+
+# With more, a step is bound by arithmetic, and a wrong guess is no longer nearly free.
+MOST_DRAFTING_STREAMS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,13 +28,15 @@ class Capacity:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, *, speculate: bool = False) -> None:
         self.pool = BlockPool(capacity.blocks)
         self.waiting: OrderedDict[int, TokenSequence] = OrderedDict()
         self.running: dict[int, Seat] = {}
         """In the order they were seated. The first one always advances."""
         self.free_slots = list(reversed(range(capacity.slots)))
-        self.preemptions = 0
+        self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
+        self._speculate = speculate
+        self._drafts_in_flight = False
         self._capacity = capacity
         self._in_flight: deque[list[Share]] = deque()
         self._seats_draining = 0
@@ -44,17 +51,31 @@ class Scheduler:
         if seat := self.running.get(key):
             self._vacate(seat)
 
-    def plan(self) -> Step | None:
-        """The next step, or None if nothing can run until something changes."""
-        plan = Plan(self._capacity.step_tokens, self._capacity.slots)
+    def plan(self, prefill_tokens: int = sys.maxsize) -> Step | None:
+        """The next step, or None if nothing can run until something changes.
+
+        While any sequence is streaming, the step takes at most `prefill_tokens` of prompts.
+        """
+        drafts = self._drafts()
+        # A draft starts from a known token, and how much of it holds decides the next step.
+        if self._in_flight and (drafts or self._drafts_in_flight):
+            return None
+        if not any(
+            seat.unplanned == 1 and not seat.sequence.is_held for seat in self.running.values()
+        ):
+            prefill_tokens = sys.maxsize
+        plan = Plan(self._capacity.step_tokens, self._capacity.slots, prefill_tokens)
         short_of_blocks = False
         for seat in list(self.running.values()):
-            if plan.is_full or seat.vacated or seat.sequence.is_held or not seat.unplanned:
+            unplanned = 0 if seat.vacated or seat.sequence.is_held else seat.unplanned
+            if not (unplanned and plan.room) or (unplanned > 1 and not plan.prefill_tokens):
                 continue
-            if self._grow(seat):
-                plan.add(seat)
-            else:
+            if not self._grow(seat):
                 short_of_blocks = True
+            elif seat in drafts and unplanned == 1:
+                plan.add(seat, self._fit(seat, drafts[seat][: plan.room - 1]))
+            else:
+                plan.add(seat)
         if not short_of_blocks:
             self._admit(plan)
         if not plan.shares:
@@ -65,6 +86,7 @@ class Scheduler:
     def commit(self, samples: Samples) -> list[Chunk]:
         """Take in the results of the oldest step in flight."""
         chunks = []
+        self._drafts_in_flight = False
         for share in self._in_flight.popleft():
             seat = share.seat
             seat.steps_in_flight -= 1
@@ -73,15 +95,32 @@ class Scheduler:
                     self._seats_draining -= 1
                     self._release(seat)
                 continue
-            while seat.indexed_blocks < share.end // BLOCK_SIZE:
+            gained = settle(share, samples)
+            chunks += gained
+            accepted = len(gained) - 1 if share.draft else 0
+            self.accepted_tokens += accepted
+            while seat.indexed_blocks < (share.end + accepted) // BLOCK_SIZE:
                 block = seat.indexed_blocks
                 self.pool.index(seat.blocks[block], seat.sequence.hashes[block])
                 seat.indexed_blocks += 1
-            if chunk := settle(share, samples):
-                chunks.append(chunk)
-                if chunk.end:
-                    self._vacate(seat)
+            if gained and gained[-1].end:
+                self._vacate(seat)
         return chunks
+
+    def _drafts(self) -> dict[Seat, list[int]]:
+        if not self._speculate or not 0 < len(self.running) <= MOST_DRAFTING_STREAMS:
+            return {}
+        longest = MOST_DRAFTED // len(self.running)
+        return {s: draft[:longest] for s in self.running.values() if (draft := s.sequence.draft())}
+
+    def _fit(self, seat: Seat, draft: list[int]) -> list[int]:
+        """As much of the draft as there are blocks for. Nobody is preempted for a guess."""
+        if seat.length + len(draft) > len(seat.blocks) * BLOCK_SIZE:
+            seat.blocks += self.pool.take(1) or ()
+        draft = draft[: len(seat.blocks) * BLOCK_SIZE - seat.length]
+        self.drafted_tokens += len(draft)
+        self._drafts_in_flight |= bool(draft)
+        return draft
 
     def _grow(self, seat: Seat) -> bool:
         """Give the seat a block for its next token, at the cost of held or younger ones."""
@@ -93,7 +132,7 @@ class Scheduler:
         return True
 
     def _admit(self, plan: Plan) -> None:
-        if not self.waiting or plan.is_full:
+        if not (self.waiting and plan.room and plan.prefill_tokens):
             return
         for sequence in list(self.waiting.values()):
             if sequence.is_held:
@@ -109,7 +148,7 @@ class Scheduler:
                 # Nobody overtakes for want of room, or a long prompt could wait for ever.
                 if not self._preempt_for(None):
                     return
-            if plan.is_full:
+            if not (plan.room and plan.prefill_tokens):
                 return
 
     def _is_being_computed(self, sequence: TokenSequence, block: int) -> bool:

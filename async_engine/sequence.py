@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.cache.hash_chain import HashChain
+from headrace.drafter import Drafter
 from headrace.sampler.grammar import Grammar
 from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import Settings
@@ -28,6 +29,7 @@ class TokenSequence:
 
     prompt_length: int = field(init=False)
     hashes: HashChain = field(init=False)
+    drafter: Drafter = field(init=False)
     next_scored: int = field(init=False)
     """The first prompt token whose logprob is still owed."""
     cached_tokens: int = field(init=False, default=0)
@@ -37,6 +39,7 @@ class TokenSequence:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.hashes = HashChain(self.tokens, self.cache_salt)
+        self.drafter = Drafter(self.tokens)
         self.next_scored = self.prompt_length if self.prompt_logprobs == NO_LOGPROBS else 1
 
     @property
@@ -47,6 +50,15 @@ class TokenSequence:
     def is_held(self) -> bool:
         """It waits for its reader, to catch up or to give credit."""
         return self.paused or len(self.tokens) - self.prompt_length >= self.allowance
+
+    def draft(self) -> list[int]:
+        """A guess at its next tokens, unless drawing one of them depends on those before it."""
+        generated = len(self.tokens) - self.prompt_length
+        if self.grammar or self.settings.has_penalties or generated < max(1, self.min_tokens):
+            return []
+        # Checking n tokens draws n + 1.
+        room = min(self.max_tokens, self.allowance) - generated - 1
+        return self.drafter.propose()[:room] if room > 0 and not self.paused else []
 
     @property
     def owes_scores(self) -> bool:

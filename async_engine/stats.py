@@ -30,6 +30,9 @@ class Stats:
     computed_tokens: int
     """Tokens that went through the model. Prefix cache hits do not."""
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
+    """Of the drafted ones."""
     stage_seconds: StageSeconds
 
     @property

@@ -34,6 +34,10 @@ class Step:
     constraints: tuple[Constraint, ...] = ()
     """Rows whose masks can be made only once all earlier steps are committed."""
 
+    @property
+    def token_count(self) -> int:
+        return sum([len(span.token_ids) for span in self.spans])
+
 
 class Chunk(NamedTuple):
     """What one sequence gained in one step."""

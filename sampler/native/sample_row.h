@@ -184,7 +184,8 @@ void sample_row(const float* logits, int size, Slot& slot, const Row& row, const
   std::fill_n(record.top_ids, kMaxAlternatives, -1);
   record.failed = !fill_record(logits, size, slot, row, mask, scratch, record);
   if (row.target != kDraw) return;
-  slot.last_token = record.token;
+  // The rows of a draft share a slot. No step reads the token that they leave here.
+  __atomic_store_n(&slot.last_token, record.token, __ATOMIC_RELAXED);
   if (slot.settings.has_penalties) ++slot.counts[record.token];
 }
 

@@ -79,6 +79,14 @@ async def test_without_overlap_no_step_starts_until_the_text_is_made(
     assert seconds.overlapped == 0
 
 
+async def test_text_overlaps_the_device_while_drafts_are_checked(tiny_llama, monkeypatch):
+    gate = Gate(monkeypatch)
+    await generate(tiny_llama, {"logit_bias": {260: 100}}, threads=1, speculate=True)
+    in_last_step = len(gate.landed[-1].samples.token_ids)
+    assert len(gate.landed) < TOKENS
+    assert gate.next_sample_done == [True] * (TOKENS - in_last_step) + [False] * in_last_step
+
+
 async def test_stage_timings_show_the_overlap_on_a_real_model():
     seconds = await generate(SMOLLM, {})
     assert 0 < seconds.overlapped <= min(seconds.output, seconds.device)

@@ -33,6 +33,8 @@ requests = st.fixed_dictionaries(
 )
 # The blocks of a prompt that repeats one token differ only in what came before them.
 prompts = st.builds(prompt_of, lengths, st.integers(0, 1)) | lengths.map(lambda n: (7,) * n)
+# Output that repeats its prompt for a while, so that drafts first hold and then fail.
+ECHOES = {prompt_of(14): prompt_of(30)[14:16] + prompt_of(12), (7,) * 15: (7,) * 20}
 arrivals = st.tuples(prompts, requests)
 anyone = st.integers(0, 5)
 
@@ -43,10 +45,15 @@ class Interleavings(RuleBasedStateMachine):
     @initialize(
         slots=st.sampled_from([4, 2, 1]),
         step_tokens=st.sampled_from([64, 17, 5]),
+        speculate=st.booleans(),
+        prefill_tokens=st.sampled_from([64, 3]),
         first=st.lists(arrivals, min_size=2, max_size=3),
     )
-    def start(self, slots, step_tokens, first):
-        self.driver = Driver(blocks=BLOCKS, slots=slots, step_tokens=step_tokens)
+    def start(self, slots, step_tokens, speculate, prefill_tokens, first):
+        self.driver = Driver(
+            ECHOES, blocks=BLOCKS, slots=slots, step_tokens=step_tokens, speculate=speculate
+        )
+        self.driver.prefill_tokens = prefill_tokens
         self.sequences = []
         for arrival in first:
             self.arrive(arrival)

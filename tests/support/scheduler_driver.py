@@ -16,9 +16,10 @@ def prompt_of(length, family=0):
 
 
 class Driver:
-    def __init__(self, scripts=None, *, blocks=64, slots=8, step_tokens=256):
+    def __init__(self, scripts=None, *, blocks=64, slots=8, step_tokens=256, speculate=False):
         self.capacity = Capacity(blocks, slots, step_tokens)
-        self.scheduler = Scheduler(self.capacity)
+        self.scheduler = Scheduler(self.capacity, speculate=speculate)
+        self.prefill_tokens = step_tokens
         self.model = FakeModel(scripts)
         self.steps = []
         self.in_flight = deque()
@@ -42,7 +43,7 @@ class Driver:
         self._check_accounts()
 
     def plan(self):
-        if step := self.scheduler.plan():
+        if step := self.scheduler.plan(self.prefill_tokens):
             assert sum(len(span.token_ids) for span in step.spans) <= self.capacity.step_tokens
             assert len(step.rows) <= self.capacity.slots
             assert all(span.token_ids for span in step.spans)

@@ -30,8 +30,7 @@ class DecodeGraphs:
         }
 
     def fits(self, step: Step) -> bool:
-        tokens = sum(len(span.token_ids) for span in step.spans)
-        return tokens == len(step.spans) == len(step.logit_tokens) <= self._sizes[-1]
+        return step.token_count == len(step.spans) == len(step.logit_tokens) <= self._sizes[-1]
 
     def replay(self, step: Step) -> None:
         size = self._sizes[bisect_left(self._sizes, len(step.spans))]
