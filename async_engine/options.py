@@ -17,7 +17,7 @@ LoadFormat = Literal["safetensors", "dummy"]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineOptions:
     device: str = "auto"
-    """auto, cuda, cuda:N, cpu (native kernels) or reference (plain torch)."""
+    """auto, cuda, cuda:N, cpu (native kernels), reference (plain torch) or fake:MILLISECONDS."""
     load_format: LoadFormat = "safetensors"
     """dummy takes config.json alone: random weights, no tokenizer, prompts as token ids."""
     dtype: Dtype = "auto"
@@ -49,8 +49,10 @@ class EngineOptions:
                 checked(field.name, getattr(self, field.name), field.type)
         except InvalidRequest as error:
             raise LoadError(str(error)) from None
-        if not re.fullmatch(r"auto|cpu|reference|cuda(:[0-9]{1,3})?", self.device):
-            raise LoadError(f"device is {self.device!r}: use auto, cuda, cuda:N, cpu or reference")
+        if not re.fullmatch(r"auto|cpu|reference|(cuda|fake)(:[0-9]{1,4})?", self.device):
+            raise LoadError(
+                f"device is {self.device!r}: use auto, cuda[:N], cpu, reference or fake"
+            )
 
 
 class EngineKeywords(TypedDict, total=False):

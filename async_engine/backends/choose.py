@@ -2,6 +2,7 @@
 
 import torch
 
+from headrace.backends.clock import DEFAULT_STEP_MILLISECONDS, ClockDevice
 from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.cpu.library import is_built
 from headrace.backends.cuda import gpu
@@ -20,6 +21,8 @@ def open_device(
     model = config, source, vocab_size, options
     kind, _, number = options.device.partition(":")
     index = int(number or 0)
+    if kind == "fake":
+        return ClockDevice(vocab_size, int(number or DEFAULT_STEP_MILLISECONDS), options)
     if options.quantization:
         if kind not in ("auto", "cpu") or not is_built():
             raise LoadError(

@@ -1,0 +1,68 @@
+"""A device that computes nothing and only takes time, for measuring the host and for load tests."""
+
+import time
+from collections import deque
+
+import anyio
+import numpy as np
+
+from headrace.backends.device import Landed
+from headrace.options import EngineOptions
+from headrace.sampler.rows import DRAW, NO_LOGPROBS, Masks, Samples, Scores
+from headrace.scheduler import Capacity
+from headrace.step import FED_BACK, Step
+
+DEFAULT_STEP_MILLISECONDS = 10
+
+
+class ClockDevice:
+    """A step ends at max(now, the previous step's end) + its time.
+
+    A token is a hash of the one before it and its position, so it is the same in any batch.
+    """
+
+    def __init__(self, vocab_size: int, milliseconds: int, options: EngineOptions) -> None:
+        self.description = f"fake ({milliseconds} ms a step, made-up tokens)"
+        self.capacity = Capacity(1 << 18, options.max_running or 1024, options.step_tokens or 4096)
+        # Special tokens stand at the ends of a vocabulary.
+        self._ordinary = range(vocab_size // 4, vocab_size - vocab_size // 4)
+        self._seconds = milliseconds / 1000
+        self._last_tokens = [0] * self.capacity.slots
+        self._started = self._busy_until = 0.0
+        self._landings: deque[Landed] = deque()
+
+    def enqueue_forward(self, step: Step) -> None:
+        self._started = max(time.monotonic(), self._busy_until)
+
+    def enqueue_sample(self, step: Step, masks: Masks | None = None) -> None:
+        inputs = [token for span in step.spans for token in span.token_ids]
+        allowed = dict(zip(masks.rows, masks.bits, strict=True)) if masks else {}
+        token_ids, scores, failed = [], {}, set()
+        for index, (slot, position, token, alternatives, _) in enumerate(step.rows):
+            if token == DRAW:
+                previous = inputs[step.logit_tokens[index]]
+                pick = hash(
+                    (self._last_tokens[slot] if previous == FED_BACK else previous, position)
+                )
+                token = self._ordinary[pick % len(self._ordinary)]
+                if index in allowed:
+                    bits = np.unpackbits(allowed[index].view(np.uint8), bitorder="little")
+                    if len(options := bits.nonzero()[0]):
+                        token = int(options[pick % len(options)])
+                    else:
+                        failed.add(index)
+                self._last_tokens[slot] = token
+            token_ids.append(token)
+            if alternatives != NO_LOGPROBS:
+                scores[index] = Scores(0.0, 1, [(token, 0.0)][:alternatives])
+        self._busy_until = max(time.monotonic(), self._started + self._seconds)
+        samples = Samples(token_ids, frozenset(failed), scores)
+        self._landings.append(Landed(samples, self._busy_until - self._seconds, self._busy_until))
+
+    async def receive(self) -> Landed:
+        landed = self._landings.popleft()
+        await anyio.sleep(landed.finished - time.monotonic())
+        return landed
+
+    def close(self) -> None:
+        self._landings.clear()

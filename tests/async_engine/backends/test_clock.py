@@ -1,0 +1,23 @@
+import asyncio
+import re
+
+import pytest
+
+from headrace import AsyncEngine, SamplingParams
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_fake_device_takes_its_time_and_gives_the_same_tokens_in_any_batch(tiny_llama):
+    params = SamplingParams(max_tokens=20, logprobs=1, prompt_logprobs=0)
+    async with AsyncEngine(tiny_llama, device="fake:2", step_tokens=3) as engine:
+        alone = await engine.generate([5, 6, 7, 8], params)
+        assert engine.stats().stage_seconds.device == pytest.approx(21 * 0.002)
+        same, other, constrained = await asyncio.gather(
+            engine.generate([5, 6, 7, 8], params),
+            engine.generate([5, 6, 7, 9], params),
+            engine.generate([5], SamplingParams(regex="[a-f]{5}")),
+        )
+    assert alone.token_ids == same.token_ids != other.token_ids
+    assert len(alone.logprobs) == 20
+    assert re.fullmatch("[a-f]{5}", constrained.text)
