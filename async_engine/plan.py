@@ -1,12 +1,14 @@
 """Building one step within its budget, and reading its results back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from headrace.sampler.grammar import Constraint, Grammar
-from headrace.sampler.rows import Row, Samples, Scores, SlotSetup
+from headrace.sampler.grammar import Constraint
+from headrace.sampler.rows import DRAW, Row, Samples, Scores, SlotSetup
 from headrace.sequence import Seat, TokenSequence
 from headrace.step import FED_BACK, Chunk, End, Span, Step
+
+_NO_ROWS = range(0)
 
 
 class Share(NamedTuple):
@@ -26,6 +28,8 @@ class Plan:
         self.shares: list[Share] = []
         self.prefill_tokens = prefill_tokens
         """What is left for seats that have more than one token to compute."""
+        self.room = min(max_tokens, max_rows)
+        """How many more tokens fit, if each has a row."""
         self._max_tokens = max_tokens
         self._max_rows = max_rows
         self._tokens = 0
@@ -35,43 +39,40 @@ class Plan:
         self._setups: list[SlotSetup] = []
         self._constraints: list[Constraint] = []
 
-    @property
-    def room(self) -> int:
-        """How many more tokens fit, if each has a row."""
-        return min(self._max_tokens - self._tokens, self._max_rows - len(self._rows))
-
-    def add(self, seat: Seat, draft: Sequence[int] = ()) -> None:
+    def add(self, seat: Seat, unplanned: int, draft: Sequence[int] = ()) -> None:
         """Take as many of the seat's unplanned tokens as fit. There must be room for one."""
-        sequence, start, count = seat.sequence, seat.planned, seat.unplanned
+        sequence, start, count = seat.sequence, seat.planned, unplanned
+        rows, first_token = self._rows, self._tokens
         if count > 1:
-            room = self.room if sequence.owes_scores else self._max_tokens - self._tokens
+            room = self.room if sequence.owes_scores else self._max_tokens - first_token
             count = min(count, room, self.prefill_tokens)
             self.prefill_tokens -= count
         end = start + count
-        token_ids = tuple(sequence.tokens[start:end])
-        if len(token_ids) < count:
-            token_ids += (FED_BACK,)
-        self._spans.append(Span(seat.slot, start, (*token_ids, *draft), seat.blocks))
+        # With a draw in flight, everything before that token is planned.
+        token_ids = (FED_BACK,) if seat.draws_in_flight else (*sequence.tokens[start:end], *draft)
+        self._spans.append(Span(seat.slot, start, token_ids, seat.blocks))
 
-        first_row, drawn_row = len(self._rows), None
-        for row in _rows_for(seat, start, end):
-            self._logit_tokens.append(self._tokens + row.position - 1 - start)
-            self._rows.append(row)
-        if end == seat.length < sequence.max_length:
-            drawn_row = len(self._rows) - 1
-            seat.draws_in_flight += 1
+        scored_rows = self._score(seat, start, end) if start < sequence.prompt_length else _NO_ROWS
+        drawn_row = None
+        if count == unplanned and sequence.max_tokens:
+            drawn_row = len(rows)
+            too_short = end - sequence.prompt_length < sequence.min_tokens
             if sequence.grammar:
-                self._constrain(drawn_row, sequence.grammar, sequence.settings.stop_token_ids)
-        scored_rows = range(first_row, len(self._rows) if drawn_row is None else drawn_row)
+                # A grammar outranks `min_tokens`, so its mask takes over the ban on stop tokens.
+                unwanted = sequence.settings.stop_token_ids if too_short else ()
+                self._constraints.append(Constraint(drawn_row, sequence.grammar, unwanted))
+                too_short = False
+            for ahead in range(len(draft) + 1):
+                self._logit_tokens.append(first_token + count - 1 + ahead)
+                rows.append(Row(seat.slot, end + ahead, DRAW, sequence.logprobs, too_short))
+            seat.draws_in_flight += 1
         self.shares.append(Share(seat, end, scored_rows, drawn_row, draft))
-        for ahead in range(1, len(draft) + 1):
-            self._logit_tokens.append(self._tokens + ahead)
-            self._rows.append(Row(seat.slot, end + ahead, alternatives=sequence.logprobs))
 
         if not seat.set_up:
             self._setups.append(_setup_for(seat))
             seat.set_up = True
-        self._tokens += count + len(draft)
+        self._tokens += len(token_ids)
+        self.room = min(self._max_tokens - self._tokens, self._max_rows - len(rows))
         seat.planned = end
         seat.steps_in_flight += 1
 
@@ -84,12 +85,15 @@ class Plan:
             tuple(self._constraints),
         )
 
-    def _constrain(self, index: int, grammar: Grammar, stop_token_ids: frozenset[int]) -> None:
-        """A grammar outranks `min_tokens`, so its mask takes over the ban on stop tokens."""
-        row = self._rows[index]
-        unwanted = stop_token_ids if row.ban_stop_tokens else ()
-        self._constraints.append(Constraint(index, grammar, unwanted))
-        self._rows[index] = row._replace(ban_stop_tokens=False)
+    def _score(self, seat: Seat, start: int, end: int) -> range:
+        """Add a row for each prompt token whose logprob these tokens yield, and is still owed."""
+        sequence, first_row = seat.sequence, len(self._rows)
+        first_scored = max(start + 1, sequence.next_scored)
+        for position in range(first_scored, min(end + 1, sequence.prompt_length)):
+            self._logit_tokens.append(self._tokens + position - 1 - start)
+            target = sequence.tokens[position]
+            self._rows.append(Row(seat.slot, position, target, sequence.prompt_logprobs))
+        return range(first_row, len(self._rows))
 
 
 def settle(share: Share, samples: Samples) -> list[Chunk]:
@@ -137,16 +141,6 @@ def _take_token(
     elif len(sequence.tokens) == sequence.max_length:
         end = "length"
     return Chunk(sequence.key, token_id, samples.scores.get(row), prompt_scores, end)
-
-
-def _rows_for(seat: Seat, start: int, end: int) -> Iterator[Row]:
-    sequence = seat.sequence
-    first_scored = max(start + 1, sequence.next_scored)
-    for position in range(first_scored, min(end + 1, sequence.prompt_length)):
-        yield Row(seat.slot, position, sequence.tokens[position], sequence.prompt_logprobs)
-    if end == seat.length < sequence.max_length:
-        too_short = end - sequence.prompt_length < sequence.min_tokens
-        yield Row(seat.slot, end, alternatives=sequence.logprobs, ban_stop_tokens=too_short)
 
 
 def _setup_for(seat: Seat) -> SlotSetup:

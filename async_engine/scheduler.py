@@ -73,9 +73,9 @@ class Scheduler:
             if not self._grow(seat):
                 short_of_blocks = True
             elif seat in drafts and unplanned == 1:
-                plan.add(seat, self._fit(seat, drafts[seat][: plan.room - 1]))
+                plan.add(seat, 1, self._fit(seat, drafts[seat][: plan.room - 1]))
             else:
-                plan.add(seat)
+                plan.add(seat, unplanned)
         if not short_of_blocks:
             self._admit(plan)
         if not plan.shares:
@@ -143,7 +143,7 @@ class Scheduler:
                 if len(prefix) in reusable and self._is_being_computed(sequence, len(prefix)):
                     break
                 if seat := self._seat(sequence, prefix):
-                    plan.add(seat)
+                    plan.add(seat, seat.unplanned)
                     break
                 # Nobody overtakes for want of room, or a long prompt could wait for ever.
                 if not self._preempt_for(None):

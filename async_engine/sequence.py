@@ -28,6 +28,7 @@ class TokenSequence:
     """How many tokens it may generate before it must wait for more credit."""
 
     prompt_length: int = field(init=False)
+    max_length: int = field(init=False)
     hashes: HashChain = field(init=False)
     drafter: Drafter = field(init=False)
     next_scored: int = field(init=False)
@@ -38,13 +39,10 @@ class TokenSequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + self.max_tokens
         self.hashes = HashChain(self.tokens, self.cache_salt)
         self.drafter = Drafter(self.tokens)
         self.next_scored = self.prompt_length if self.prompt_logprobs == NO_LOGPROBS else 1
-
-    @property
-    def max_length(self) -> int:
-        return self.prompt_length + self.max_tokens
 
     @property
     def is_held(self) -> bool:
@@ -99,5 +97,7 @@ class Seat:
     def unplanned(self) -> int:
         sequence = self.sequence
         # Nothing follows the last token of the output, so that one is never computed.
-        computed_output = max(0, min(sequence.max_tokens, sequence.allowance) - 1)
-        return min(self.length, sequence.prompt_length + computed_output) - self.planned
+        length = len(sequence.tokens) + self.draws_in_flight
+        output = length - sequence.prompt_length
+        is_last = output and (output == sequence.max_tokens or output >= sequence.allowance)
+        return length - self.planned - 1 if is_last else length - self.planned

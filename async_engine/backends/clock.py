@@ -61,7 +61,7 @@ class ClockDevice:
 
     async def receive(self) -> Landed:
         landed = self._landings.popleft()
-        await anyio.sleep(landed.finished - time.monotonic())
+        await anyio.sleep(max(0.0, landed.finished - time.monotonic()))
         return landed
 
     def close(self) -> None:
