@@ -66,12 +66,18 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
     flag = command.add_argument_group("engine", argument_default=argparse.SUPPRESS).add_argument
     flag(
         "--device",
-        help="auto (the default), cuda, cuda:N, cpu (native kernels) or reference (plain torch)",
+        help="auto (the default), cuda, cuda:N, cpu (native kernels), reference (plain torch), "
+        "or fake:MILLISECONDS, which makes up tokens at that pace for load tests",
     )
     flag(
         "--dtype",
         choices=get_args(Dtype),
         help="type of the weights and the KV cache; the native CPU kernels take bfloat16 alone",
+    )
+    flag(
+        "--quantization",
+        choices=["int8"],
+        help="round the weights as they are loaded, for the native CPU kernels",
     )
     flag("--revision", help="a branch, tag or commit of a Hub model")
     flag(
@@ -86,6 +92,12 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
         action="store_false",
         help="keep one step in flight instead of two; the tokens are the same",
     )
+    flag(
+        "--speculate",
+        action="store_true",
+        help="guess tokens from the request's own text while few streams run; no token changes",
+    )
+    flag("--trace", metavar="FILE", help="on exit, write a timeline of the stages for Perfetto")
     flag(
         "--context-length",
         type=int,
