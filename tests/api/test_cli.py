@@ -11,7 +11,8 @@ from headrace.options import EngineKeywords, EngineOptions
 def test_every_engine_option_has_a_flag():
     flags = (
         "--device reference --dtype float32 --revision v1 --no-overlap --context-length 64 "
-        "--kv-cache-size 1MiB --max-running 2 --step-tokens 32 --threads 1 --load-format dummy"
+        "--kv-cache-size 1MiB --max-running 2 --step-tokens 32 --threads 1 --load-format dummy "
+        "--quantization int8 --speculate --trace trace.json"
     )
     arguments = vars(build_parser().parse_args(["serve", "model", *flags.split()]))
 
