@@ -115,7 +115,7 @@ class AsyncEngine:
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
     ) -> AsyncIterator[Stream]:
-        """Start a request on text, token ids or chat messages. Leaving the block frees it.
+        """Start a request on text, token ids, messages or a `Chat`. Leaving the block frees it.
 
         With a `window`, generation stays at most that many tokens ahead of `Stream.credit`.
         """

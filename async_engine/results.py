@@ -42,7 +42,10 @@ def merged(parts: Iterable[Part]) -> tuple[Part, ...]:
     """The same output in as few parts as can hold it."""
     fewest: list[Part] = []
     for kind, run in groupby(parts, lambda part: part.kind):
-        fewest += run if kind == "call" else [Part(kind, "".join(part.text for part in run))]
+        if kind == "call":
+            fewest += run
+        else:
+            fewest.append(Part(kind, "".join(part.text for part in run)))
     return tuple(fewest)
 
 

@@ -39,7 +39,12 @@ class Stream:
     @property
     def usage(self) -> Usage:
         """Counts the tokens read so far, so it is final once the iteration ends."""
-        return Usage(len(self.prompt_token_ids), self._tokens_read, self._first_sequence.cached_tokens, self._reasoning_tokens_read)
+        return Usage(
+            len(self.prompt_token_ids),
+            self._tokens_read,
+            self._first_sequence.cached_tokens,
+            self._reasoning_tokens_read,
+        )
 
     def credit(self, tokens: int) -> None:
         """Let each choice of a stream with a `window` generate this many more tokens."""

@@ -7,8 +7,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING
 
 from headrace.sampler.validation import InvalidRequest
@@ -38,7 +37,8 @@ class Chainer:
         resume = bisect_left(starts, cut)
         while not _between_characters(symbols, starts[resume]):
             resume += 1
-        rest = symbols[cut : starts[resume]].encode("latin-1").decode()
+        # A vocabulary that lacks some bytes leaves stray ones behind.
+        rest = symbols[cut : starts[resume]].encode("latin-1").decode(errors="ignore")
         return [*earlier[:kept], *self._tokenizer.encode_fragment(rest), *fresh[resume:]]
 
     def _match(self, earlier: Sequence[int], symbols: str) -> tuple[int, int]:
@@ -71,7 +71,9 @@ class Chainer:
         """What the template writes between a user's message and the reply, if anything."""
         with suppress(InvalidRequest):
             prompts = [self._tokenizer.encode_chat([{"role": "user", "content": c}]) for c in "ab"]
-            if ending := commonprefix(["".join(map(self._symbols, ids))[::-1] for ids in prompts]):
+            backwards = ("".join(map(self._symbols, token_ids))[::-1] for token_ids in prompts)
+            shared = takewhile(lambda pair: pair[0] == pair[1], zip(*backwards, strict=False))
+            if ending := "".join(symbol for symbol, _ in shared):
                 return (ending[::-1],)
         return ()
 

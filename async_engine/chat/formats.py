@@ -1,7 +1,7 @@
 """How each family of models writes tool calls, as data for the one parser and the one grammar."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -37,6 +37,8 @@ LLAMA = CallFormat(
 )
 MISTRAL_LIST = CallFormat("[TOOL_CALLS]", bracket="[", separator=",", closer="]", short_ids=True)
 MISTRAL_NAMED = CallFormat("[TOOL_CALLS]", name_end="[ARGS]", id_mark="[CALL_ID]", short_ids=True)
+FALLBACK = replace(HERMES, one_call_a_turn=True)
+"""For a model that was not trained on tools. Once made to call, it would repeat itself for ever."""
 
 
 def format_of(template: str) -> CallFormat | None:

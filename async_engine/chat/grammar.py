@@ -16,7 +16,7 @@ from headrace.sampler.grammar import (
 )
 from headrace.sampler.validation import InvalidRequest
 
-_ANY_OBJECT = json_source({"type": "object"})
+_ANY_OBJECT: dict[str, Any] = {"type": "object"}
 _COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
@@ -40,16 +40,19 @@ def reply_grammar(
     whole = {"lark_grammar": _Lark(shape, special_ids).text()}
     answers = [{**answer, "name": "answer"}] if answer and not shape.must_call else []
 
-    def compiled(sources: list[GrammarSource]) -> Grammar:
-        parts = [{**source, "name": f"tool{index}"} for index, source in enumerate(sources)]
+    def compiled(schemas: list[dict[str, Any]]) -> Grammar:
+        parts = [
+            {**_call_source(shape, tool, schemas[index]), "name": f"tool{index}"}
+            for index, tool in enumerate(shape.tools)
+        ]
         return compiler.compile("tools" if parts else param or "", whole, *answers, *parts)
 
-    sources = [
-        json_source(_arguments_schema(tool)) if tool.strict or shape.must_call else _ANY_OBJECT
+    schemas = [
+        _arguments_schema(tool) if tool.strict or shape.must_call else _ANY_OBJECT
         for tool in shape.tools
     ]
     try:
-        return compiled(sources)
+        return compiled(schemas)
     except InvalidRequest:
         if not shape.tools:
             raise
@@ -58,12 +61,29 @@ def reply_grammar(
         compiler.compile(param, answers[0])
     for index, tool in enumerate(shape.tools):
         try:
-            compiler.compile("tools", sources[index])
+            compiler.compile("tools", json_source(schemas[index]))
         except InvalidRequest as error:
             if tool.strict:
                 raise InvalidRequest(f"{error} (in {tool.name})", "tools") from None
-            sources[index] = _ANY_OBJECT
-    return compiled(sources)
+            schemas[index] = _ANY_OBJECT
+    return compiled(schemas)
+
+
+def _rivals_answer(shape: ReplyShape) -> bool:
+    """A call and an answer may both start with "{". The lexer never goes back, so it can follow
+    the two only if the whole call is a JSON schema too."""
+    return shape.call_format.bare and shape.formatted and not shape.must_call
+
+
+def _call_source(shape: ReplyShape, tool: Tool, arguments: dict[str, Any]) -> GrammarSource:
+    if not _rivals_answer(shape):
+        return json_source(arguments)
+    # With an id of its own, the schema is still the root that its references start from.
+    rooted = {"$id": "urn:arguments", **arguments}
+    fields = {"name": {"const": tool.name}, shape.call_format.arguments_key: rooted}
+    return json_source(
+        _ANY_OBJECT | {"properties": fields, "required": [*fields], "additionalProperties": False}
+    )
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
@@ -78,7 +98,7 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
 
 
 class _Lark:
-    """Refers to the arguments of each tool as @tool0, @tool1..., and to the format as @answer."""
+    """Refers to each tool's schema as @tool0, @tool1..., and to the format as @answer."""
 
     def __init__(self, shape: ReplyShape, special_ids: Mapping[str, int]) -> None:
         self._shape = shape
@@ -119,16 +139,14 @@ class _Lark:
 
     def _call(self, index: int, tool: Tool) -> str:
         call_format = self._format
+        if _rivals_answer(self._shape):
+            return f"@tool{index}"
         if call_format.name_end:
             call_id = f"({self._tag(call_format.id_mark)} /[A-Za-z0-9]{{9}}/)?"
             name_end = self._tag(call_format.name_end)
             return f"{lark_string(tool.name)} {call_id} {name_end} @tool{index}"
         head = f'{{"name": "{tool.name}", "{call_format.arguments_key}":'
-        # The lexer takes the longest lexeme and never goes back. A bare call must outlast prose as
-        # one lexeme, and keep in step with the lexemes of an answer in JSON.
-        in_step = call_format.bare and not self._is_free
-        lexemes = re.findall(r'"[^"]*"|.', head) if in_step else [head]
-        return f'{" ".join(map(lark_string, lexemes))} " "? @tool{index} "}}"'
+        return f'{lark_string(head)} " "? @tool{index} "}}"'
 
     def _prose(self) -> str:
         """Any text that the parser would not take for a call without an opener."""

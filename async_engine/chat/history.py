@@ -20,7 +20,9 @@ To call one, write:
 <tool_call>
 {{"name": <its name>, "arguments": <a JSON object>}}
 </tool_call>
-The result then arrives between <tool_response> tags. Use it to answer."""
+The result then arrives between <tool_response> tags."""
+# Without this, a small model only repeats the result, tags and all.
+_AFTER_RESULTS = "Now answer my question in your own words, using this result."
 
 
 def for_native_tools(messages: list[Message], call_format: CallFormat) -> list[Message]:
@@ -61,8 +63,8 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield from unanswered.values()
             unanswered.clear()
         elif unanswered:
-            oldest = next(iter(unanswered))
-            yield unanswered.pop(message.get("tool_call_id"), None) or unanswered.pop(oldest)
+            call_id = message.get("tool_call_id")
+            yield unanswered.pop(call_id if call_id in unanswered else next(iter(unanswered)))
         for index, call in enumerate(message.get("tool_calls", ())):
             key = index if call["id"] in unanswered or not call["id"] else call["id"]
             first = {} if index else message
@@ -78,7 +80,7 @@ def as_plain_text(messages: list[Message], tools: list[Tool], has_system: bool) 
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            plain.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
         else:
             plain += map(_with_calls_as_text, run)
     if not tools:

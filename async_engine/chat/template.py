@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from headrace.chat.conversation import Conversation
-from headrace.chat.formats import END_THINK, HERMES, THINK, format_of
+from headrace.chat.formats import END_THINK, FALLBACK, THINK, format_of
 from headrace.chat.history import as_plain_text, for_native_tools
 from headrace.chat.quoting import Quoter, RenderedChat
 from headrace.sampler.validation import InvalidRequest
@@ -27,7 +27,7 @@ class ChatTemplate:
         if isinstance(templates, dict):
             templates = templates.get("tool_use") or templates.get("default", "")
         self._native_format = format_of(templates)
-        self.call_format = self._native_format or HERMES
+        self.call_format = self._native_format or FALLBACK
         self.thinks = THINK in templates or END_THINK in templates
         # transformers takes the template's variables and its own options as the same keywords.
         options = inspect.signature(source.apply_chat_template).parameters.keys() - {"documents"}

@@ -29,7 +29,7 @@ def tokenized(monkeypatch):
         )
 
     watch("encode")
-    watch("encode_chat")
+    watch("encode_conversation")
     return prompts
 
 
