@@ -13,8 +13,9 @@ PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
 GPU_SITE := build/gpu-site
 GPU_PYTHON := PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON)
 GPU_TESTS := tests/sampler tests/async_engine/backends/cuda tests/load_tests/test_gpu_benchmark.py
+CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))
 
-.PHONY: serve test test-kernels lint check-wheel install test-gpu bench-gpu gpu-site wheels
+.PHONY: serve test test-kernels test-clients lint check-wheel install test-gpu bench-gpu gpu-site wheels
 
 serve: .venv/installed
 	$(BIN)/headrace serve $(MODEL) --port $(PORT) $(ARGS)
@@ -24,6 +25,15 @@ test: .venv/installed-dev
 
 test-kernels: .venv/installed-dev
 	$(PYTEST) -m kernels $(ARGS)
+
+# Slow, and so not in CI. Each list of requirements gets an environment, as they may conflict.
+test-clients: .venv/installed-dev $(CLIENTS:%=build/clients/%/installed)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/clients $(ARGS)
+
+build/clients/%/installed: tests/clients/requirements/%.txt constraints.txt | $(BIN)/pip
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --constraint constraints.txt --requirement $<
+	touch $@
 
 # These two use the machine's own Python and no network. REHEARSE=1 lets the first do without a GPU.
 test-gpu: gpu-site

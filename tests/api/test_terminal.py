@@ -17,6 +17,7 @@ from headrace.api.app import listening
 from headrace.api.responses.settings import ResponseSettings
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import server_url
+from headrace.stream import Stream
 from tests.support.chats import assistant, generated, user
 from tests.support.fake_device import FakeDevice, until
 from tests.support.families import save_family
@@ -87,6 +88,39 @@ async def test_ctrl_c_ends_the_reply_and_the_conversation_keeps_what_was_shown(
         rest, _ = await process.communicate(b"again\n")
 
     assert (rest, process.returncode) == (b"\nFine.\n", 0)
+
+
+async def test_a_second_ctrl_c_drops_a_turn_that_the_server_does_not_end(
+    engine, device, script, monkeypatch
+):
+    script([user("count")], "123")
+    script([user("again")], "Fine.")
+    device.hold(after=2)
+
+    async with serving(engine) as url, chatting(url) as process:
+        process.stdin.write(b"count\n")
+        await process.stdout.readuntil(b"12")
+        with monkeypatch.context() as deaf:
+            aborts = []
+            deaf.setattr(Stream, "abort", lambda stream: aborts.append(stream))
+            process.send_signal(signal.SIGINT)
+            await until(lambda: aborts)
+        process.send_signal(signal.SIGINT)
+        await process.stderr.readuntil(b"[abandoned]\n")
+        await until(lambda: not engine.stats().running)
+        device.release()
+        assert await process.communicate(b"again\n") == (b"\nFine.\n", b"")
+
+
+async def test_a_refused_turn_is_left_out_and_a_limit_is_announced(engine, script):
+    script([user("hi")], "12345")
+
+    async with serving(engine) as url, chatting(url, "--max-tokens", "3") as process:
+        answers, notes = await process.communicate(b"x" * 2000 + b"\nhi\n")
+
+    _, refusal, limit = notes.decode().splitlines()
+    assert refusal.startswith("error: input is ")
+    assert (answers, limit, process.returncode) == (b"123\n", "[cut off at the token limit]", 1)
 
 
 @pytest.mark.parametrize(("store_bytes", "resends"), [(2**20, False), (0, True)])
