@@ -118,6 +118,18 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
         help="most sequences generating at once; the rest wait",
     )
     flag(
+        "--max-waiting",
+        type=int,
+        metavar="N",
+        help="most sequences queued; more are refused as overload (default: 16384)",
+    )
+    flag(
+        "--step-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="a step that takes longer fails the engine (default: 600)",
+    )
+    flag(
         "--step-tokens",
         type=int,
         metavar="TOKENS",

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from headrace.chat.prompt import Chat
-from headrace.errors import EngineError, GenerationError, LoadError
+from headrace.errors import EngineError, GenerationError, LoadError, OverloadedError
 from headrace.results import Delta, Logprob, Part, Progress, Result, Usage
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.validation import InvalidRequest
@@ -30,6 +30,7 @@ __all__ = [
     "InvalidRequest",
     "LoadError",
     "Logprob",
+    "OverloadedError",
     "Part",
     "Progress",
     "Result",

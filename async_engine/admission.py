@@ -37,8 +37,6 @@ def admit(
     model: LoadedModel, prompt: Prompt, params: SamplingParams, window: int | None = None
 ) -> tuple[list[int], list[Choice]]:
     """The prompt's token ids and the request's choices. Safe to call from any thread."""
-    if not isinstance(params, SamplingParams):
-        raise InvalidRequest(f"params is a {type(params).__name__}, not SamplingParams", "params")
     if params.stop and not model.tokenizer:
         raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
     is_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)

@@ -11,12 +11,13 @@ import anyio
 from anyio.abc import TaskGroup
 
 from headrace.admission import Prompt, admit
-from headrace.errors import EngineError
+from headrace.errors import EngineError, OverloadedError
 from headrace.loading import LoadedModel, load
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
 from headrace.results import Delta, Progress, Result, merged
 from headrace.sampler.params import SamplingParams
+from headrace.sampler.validation import InvalidRequest
 from headrace.stats import Stats
 from headrace.stream import Stream
 from headrace.text.tokenizer import Tokenizer
@@ -24,6 +25,8 @@ from headrace.trace import Trace
 
 # More would only take cores from the device. The host's own worker threads are left to the host.
 _TOKENIZING_THREADS = 4
+# Closing waits for the steps in flight. After this long it goes on in the background.
+_CLOSING_SECONDS = 10
 
 
 @dataclass(slots=True)
@@ -34,6 +37,8 @@ class _Running:
     failed: anyio.Event
     tokenizing: anyio.CapacityLimiter
     streams: set[Stream] = field(default_factory=set)
+    preparing: int = 0
+    """Sequences that are accepted, and have yet to reach the scheduler."""
     stopped: bool = False
     failure: Exception | None = None
 
@@ -72,7 +77,7 @@ class AsyncEngine:
             anyio.CapacityLimiter(_TOKENIZING_THREADS),
         )
         await running.tasks.__aenter__()
-        running.tasks.start_soon(_run, running, trace)
+        running.tasks.start_soon(_run, running, options.step_timeout, trace)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -122,15 +127,23 @@ class AsyncEngine:
         running = self._started()
         _check_alive(running)
         params = SamplingParams() if params is None else params
-        token_ids, choices = await anyio.to_thread.run_sync(
-            admit,
-            running.model,
-            prompt,
-            params,
-            window,
-            abandon_on_cancel=True,
-            limiter=running.tokenizing,
-        )
+        if not isinstance(params, SamplingParams):
+            kind = type(params).__name__
+            raise InvalidRequest(f"params is a {kind}, not SamplingParams", "params")
+        _check_room(running, params.n, self._options.max_waiting)
+        running.preparing += params.n
+        try:
+            token_ids, choices = await anyio.to_thread.run_sync(
+                admit,
+                running.model,
+                prompt,
+                params,
+                window,
+                abandon_on_cancel=True,
+                limiter=running.tokenizing,
+            )
+        finally:
+            running.preparing -= params.n
         _check_alive(running)
         stream = Stream(running.pipeline, token_ids, choices)
         running.streams.add(stream)
@@ -161,10 +174,10 @@ class AsyncEngine:
         return self._running
 
 
-async def _run(running: _Running, trace: Trace | None) -> None:
+async def _run(running: _Running, step_timeout: float, trace: Trace | None) -> None:
     """A stage's failure stops here, so that it never cancels the code around the engine."""
     try:
-        await running.pipeline.run()
+        await running.pipeline.run(step_timeout)
     except ExceptionGroup as group:
         running.failure = group.exceptions[0]
         running.failed.set()
@@ -174,7 +187,9 @@ async def _run(running: _Running, trace: Trace | None) -> None:
             stream._fail(_stop_error(running))
         with anyio.CancelScope(shield=True):
             try:
-                await anyio.to_thread.run_sync(running.model.device.close)
+                with anyio.move_on_after(min(step_timeout, _CLOSING_SECONDS)):
+                    close = running.model.device.close
+                    await anyio.to_thread.run_sync(close, abandon_on_cancel=True)
                 if trace:
                     await anyio.to_thread.run_sync(trace.save)
             except Exception as error:
@@ -187,6 +202,14 @@ async def _run(running: _Running, trace: Trace | None) -> None:
 def _check_alive(running: _Running) -> None:
     if running.stopped:
         raise _stop_error(running)
+
+
+def _check_room(running: _Running, sequences: int, max_waiting: int) -> None:
+    queued = running.pipeline.backlog + running.preparing
+    # A request too large for the whole queue gets in when none waits, or it never would.
+    alone = not (running.preparing or running.pipeline.has_waiting) and queued < max_waiting
+    if queued + sequences > max_waiting and not alone:
+        raise OverloadedError(f"the queue is full, at max_waiting {max_waiting}: try again shortly")
 
 
 def _stop_error(running: _Running) -> EngineError:

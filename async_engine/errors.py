@@ -11,3 +11,7 @@ class EngineError(RuntimeError):
 
 class GenerationError(RuntimeError):
     """This request failed part-way. The engine and all other requests go on."""
+
+
+class OverloadedError(RuntimeError):
+    """The queue is full. Nothing was started, and the same request may be tried again."""

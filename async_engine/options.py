@@ -38,6 +38,10 @@ class EngineOptions:
     """Size of the KV pool. By default it follows the memory available."""
     max_running: Annotated[int, Meta(ge=1, le=2**16)] | None = None
     """Most sequences generating at once. The rest wait."""
+    max_waiting: Annotated[int, Meta(ge=0, le=2**62)] = 16_384
+    """Most sequences queued beyond those that can run. More are refused as overload."""
+    step_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 600.0
+    """Seconds after which a step that has not landed fails the engine."""
     step_tokens: Annotated[int, Meta(ge=1, le=2**17)] | None = None
     """Most tokens computed in one step. Longer prompts are read in chunks."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
@@ -69,5 +73,7 @@ class EngineKeywords(TypedDict, total=False):
     context_length: int | None
     kv_cache_bytes: int | None
     max_running: int | None
+    max_waiting: int
+    step_timeout: float
     step_tokens: int | None
     threads: int | None

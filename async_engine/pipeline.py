@@ -1,5 +1,6 @@
 """The four stages of a step: schedule, forward, deferred sample, output."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from headrace.step import Chunk, Step
 from headrace.trace import Trace
 
 Receiver = Callable[[Chunk], None]
+
+_WATCHES_PER_TIMEOUT = 8
 
 
 class Pipeline:
@@ -70,6 +73,15 @@ class Pipeline:
         sequence.allowance += tokens
         self._changed.set()
 
+    @property
+    def backlog(self) -> int:
+        """Sequences that wait, less the seats that are free for them. It may be negative."""
+        return len(self._scheduler.waiting) - self._scheduler.vacancies
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._scheduler.waiting)
+
     def stats(self) -> Stats:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return Stats(
@@ -87,8 +99,8 @@ class Pipeline:
             stage_seconds=StageSeconds(**self._seconds),
         )
 
-    async def run(self) -> None:
-        """Run until cancelled, or until a stage raises."""
+    async def run(self, step_timeout: float = math.inf) -> None:
+        """Run until cancelled, or until a stage raises or a step is stuck."""
         to_forward, planned = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
         to_sample, unsampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
         to_output, sampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
@@ -99,6 +111,7 @@ class Pipeline:
                     stages.start_soon(self._forward, planned, to_sample)
                     stages.start_soon(self._sample, unsampled, to_output)
                     stages.start_soon(self._output, sampled)
+                    stages.start_soon(self._watch, step_timeout)
             finally:
                 self._make_masks = None  # Ends its threads.
 
@@ -143,7 +156,10 @@ class Pipeline:
         self._make_masks = self._make_masks or MaskMaker(max(1, min(8, usable_cores() // 4)))
         with self._timing("sample", self._sampled):
             return await anyio.to_thread.run_sync(
-                self._make_masks, step.constraints, limiter=self._mask_thread
+                self._make_masks,
+                step.constraints,
+                abandon_on_cancel=True,
+                limiter=self._mask_thread,
             )
 
     async def _output(self, inbox: Inbox[Step]) -> None:
@@ -165,6 +181,19 @@ class Pipeline:
                     if receiver := self._receivers.get(chunk.key):
                         receiver(chunk)
             self._last_output = (started, time.monotonic())
+
+    async def _watch(self, timeout: float) -> None:
+        """Counts its own turns and not the clock: a blocked loop or paused process is no alarm."""
+        watched, turns = -1, 0
+        while turns < _WATCHES_PER_TIMEOUT:
+            await anyio.sleep(timeout / _WATCHES_PER_TIMEOUT)
+            if self._planned > self._steps:
+                turns = turns + 1 if watched == self._steps else 0
+                watched = self._steps
+        raise TimeoutError(
+            f"a step has not landed within step_timeout, {timeout:g} s: "
+            "the device is stuck, or too slow for that limit"
+        )
 
     def _count(self, step: Step, landed: Landed) -> None:
         if self._trace:

@@ -40,6 +40,14 @@ class Scheduler:
         self._capacity = capacity
         self._in_flight: deque[list[Share]] = deque()
         self._seats_draining = 0
+        self._pool_is_full = False
+
+    @property
+    def vacancies(self) -> int:
+        """How many of those waiting can expect a seat without anyone leaving."""
+        if self._pool_is_full and self.waiting:
+            return 0
+        return self._capacity.slots - len(self.running)
 
     def add(self, sequence: TokenSequence) -> None:
         """The sequence must fit in the pool alone."""
@@ -65,18 +73,18 @@ class Scheduler:
         ):
             prefill_tokens = sys.maxsize
         plan = Plan(self._capacity.step_tokens, self._capacity.slots, prefill_tokens)
-        short_of_blocks = False
+        self._pool_is_full = False
         for seat in list(self.running.values()):
             unplanned = 0 if seat.vacated or seat.sequence.is_held else seat.unplanned
             if not (unplanned and plan.room) or (unplanned > 1 and not plan.prefill_tokens):
                 continue
             if not self._grow(seat):
-                short_of_blocks = True
+                self._pool_is_full = True
             elif seat in drafts and unplanned == 1:
                 plan.add(seat, 1, self._fit(seat, drafts[seat][: plan.room - 1]))
             else:
                 plan.add(seat, unplanned)
-        if not short_of_blocks:
+        if not self._pool_is_full:
             self._admit(plan)
         if not plan.shares:
             return None
@@ -147,6 +155,7 @@ class Scheduler:
                     break
                 # Nobody overtakes for want of room, or a long prompt could wait for ever.
                 if not self._preempt_for(None):
+                    self._pool_is_full = bool(self.free_slots)
                     return
             if not (plan.room and plan.prefill_tokens):
                 return
