@@ -1,0 +1,1 @@
+"""The benchmarks behind every CPU figure in the docs."""

@@ -1,0 +1,73 @@
+"""What the host costs: 256 websocket streams on a device that only takes 10 ms a step."""
+
+import statistics
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from headrace.load_tests.exchange import BenchError
+from headrace.load_tests.suite.bench import Bench, Row, random_ids, ratio_row, run_exactly
+from headrace.load_tests.suite.server import Server
+from headrace.load_tests.targets.remote import remote
+from headrace.load_tests.trace_file import idle_share
+
+STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS, STEP_MILLISECONDS = 256, 32, 400, 10
+
+
+@dataclass(frozen=True, slots=True)
+class _Sample:
+    started: float
+    ended: float
+    steady: tuple[float, float]
+    """From the last stream's first token to the first stream's last."""
+    server_us: float
+    client_us: float
+
+
+async def host(bench: Bench) -> AsyncIterator[Row]:
+    bench, repeats = replace(bench, device=f"fake:{STEP_MILLISECONDS}"), range(bench.repeats)
+    async with bench.new_server(traced=True) as server:
+        pairs = [
+            (await _sample(bench, server), await _sample(bench, server, detokenize=False))
+            for _ in repeats
+        ]
+    async with bench.new_server("--no-overlap", traced=True) as serial:
+        without = [await _sample(bench, serial) for _ in repeats]
+    with_text = [text for text, _ in pairs]
+
+    yield Row(
+        f"device idle, {bench.size(STREAMS)} websocket streams",
+        f"{_idle(server, with_text):.1%}",
+        f"--no-overlap: {_idle(serial, without):.1%}",
+    )
+    costs = [(text.server_us, ids.server_us) for text, ids in pairs]
+    yield ratio_row("server CPU per token, with text", "µs", "ids only", costs)
+    client_us = statistics.median(sample.client_us for sample in with_text)
+    yield Row("load generator CPU per token", f"{client_us:.1f} µs")
+    start, end = pairs[0][0].started, pairs[-1][1].ended
+    longest = 1e3 * max((b - a for a, b in server.collections() if start < a < end), default=0.0)
+    yield ratio_row("longest garbage collection", "ms", "a step", [(longest, STEP_MILLISECONDS)])
+
+
+async def _sample(bench: Bench, server: Server, **fields: object) -> _Sample:
+    streams, tokens = bench.size(STREAMS), bench.size(OUTPUT_TOKENS)
+    async with remote(server.url, "websocket") as target:
+        await run_exactly(target, random_ids(PROMPT_TOKENS, 4), streams, streams)  # Opens sockets.
+        before = server.cpu_seconds()
+        run = await run_exactly(
+            target, random_ids(PROMPT_TOKENS, tokens, **fields), streams, streams
+        )
+        spent = server.cpu_seconds() - before
+    start = max(each.frame_times[0] for each in run.exchanges)
+    end = min(each.frame_times[-1] for each in run.exchanges)
+    if start >= end:
+        raise BenchError("the streams never all ran at once: is the machine busy?")
+    to_us = 1e6 / (streams * tokens)
+    ended = run.started + run.seconds
+    return _Sample(run.started, ended, (start, end), spent * to_us, run.cpu_seconds * to_us)
+
+
+def _idle(server: Server, samples: list[_Sample]) -> float:
+    steps = server.device_steps()
+    # A trace keeps only its latest steps, and those it has dropped would count as idle.
+    kept = [sample for sample in samples if sample.steady[0] >= steps[0].started]
+    return statistics.median(idle_share(steps, *sample.steady) for sample in kept)

@@ -1,0 +1,64 @@
+"""The best that simple torch operations get from this machine, and what a model asks of it."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from headrace.backends.host import usable_cores
+from headrace.model.config import ModelConfig, read_config
+from headrace.model.files import find_model
+
+_BF16_BYTES = 2
+_SECONDS_EACH = 0.4
+
+
+def bytes_per_s(size: int) -> float:
+    """The fastest of three ways to read `size` bytes, which should be more than the caches hold."""
+    matrix = torch.ones(size // 4 // 4096, 4096)
+    flat, vector = matrix.view(-1), torch.ones(4096)
+    half = len(flat) // 2
+    reads = (flat.sum, lambda: matrix @ vector, lambda: flat[:half] @ flat[half:])
+    return matrix.nbytes / min(_best_seconds(read) for read in reads)
+
+
+def multiply_adds_per_s(dtype_name: str) -> float:
+    """The fastest of a few square matrix products."""
+    best = 0.0
+    for side in (256, 512, 1024, 2048):
+        if best and side**3 / best > _SECONDS_EACH:
+            break  # Without bfloat16 instructions, torch is very slow at it.
+        matrix = torch.rand(side, side).to(getattr(torch, dtype_name))
+        best = max(best, side**3 / _best_seconds(partial(torch.mm, matrix, matrix.T)))
+    return best
+
+
+def _best_seconds(operation: Callable[[], object]) -> float:
+    torch.set_num_threads(usable_cores())
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < _SECONDS_EACH:
+        started = time.perf_counter()
+        operation()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def config_of(model: str) -> ModelConfig:
+    return read_config(find_model(model, None, lambda progress: None, config_only=True))
+
+
+def decode_bytes(config: ModelConfig) -> int:
+    """The weights that a step reads. A short context's KV cache adds about 1%."""
+    return _BF16_BYTES * (_layer_weights(config) + config.vocab_size * config.hidden_size)
+
+
+def prefill_multiply_adds(config: ModelConfig, tokens: int) -> int:
+    # Scores and values, each over half of the square.
+    attention = len(config.windows) * config.heads * config.head_dim * tokens**2
+    return tokens * _layer_weights(config) + attention
+
+
+def _layer_weights(config: ModelConfig) -> int:
+    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    return len(config.windows) * config.hidden_size * (attention + 3 * config.intermediate_size)

@@ -1,0 +1,55 @@
+"""What prompt-lookup speculation gains where it works, and loses where it cannot."""
+
+import secrets
+from collections.abc import AsyncIterator
+from functools import partial
+
+from headrace.load_tests.exchange import BenchError, Turn
+from headrace.load_tests.suite.bench import GREEDY, Bench, Row, run_exactly, tokens_per_s
+from headrace.load_tests.suite.workloads import CROWD, warm_url
+from headrace.load_tests.targets.remote import remote
+
+_CODE = """\
+def summarize(orders):
+    total = 0
+    largest = None
+    by_customer = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        price = order.quantity * order.unit_price
+        if order.discount:
+            price -= price * order.discount
+        total += price
+        by_customer[order.customer] = by_customer.get(order.customer, 0) + price
+        if largest is None or price > largest:
+            largest = price
+    average = total / len(orders) if orders else 0
+    return {"total": total, "largest": largest, "average": average, "customers": by_customer}
+"""
+# It opens the answer, so that even a small model makes the edit and does not discuss it.
+EDIT_PROMPT = (
+    f"```python\n{_CODE}```\n\nThe same function, with `total` renamed to `revenue`:\n\n"
+    "```python\ndef summarize(orders):\n    revenue = 0\n"
+)
+# A little less than the copy takes, so that no token comes from after its end.
+EDIT_TOKENS = 128
+
+
+async def speculation(bench: Bench) -> AsyncIterator[Row]:
+    urls = await warm_url(bench, "--speculate"), await warm_url(bench)
+    texts: set[str] = set()
+
+    async def edit(url: str) -> float:
+        fields = GREEDY | {"cache_salt": secrets.token_hex(8)}
+        turn = Turn(EDIT_PROMPT, bench.size(EDIT_TOKENS), fields)
+        async with remote(url, "completions") as target:
+            run = await run_exactly(target, iter([[turn]]), 1, 1)
+        texts.add(run.exchanges[0].text)
+        if len(texts) > 1:
+            raise BenchError(f"speculation changed the text: {sorted(texts)}")
+        return tokens_per_s(run)
+
+    for name, rate in (("copy and edit", edit), ("crowd", partial(CROWD.rate, bench))):
+        on, off = (partial(rate, url) for url in urls)
+        yield await bench.compare(f"{name}, with speculation", "tokens/s", on, "without", off)

@@ -1,0 +1,98 @@
+"""The suite's parts and each API, against one real server on the fake device."""
+
+import json
+import re
+from contextlib import AsyncExitStack
+
+import pytest
+
+from headrace.load_tests.exchange import BenchError
+from headrace.load_tests.generator import Load, run_load
+from headrace.load_tests.overlap import draw
+from headrace.load_tests.suite.bench import Bench, ratio_row, run_exactly
+from headrace.load_tests.suite.stutter import stutter
+from headrace.load_tests.suite.workloads import workloads
+from headrace.load_tests.summary import Limits, summarize
+from headrace.load_tests.targets.remote import APIS, remote
+from headrace.load_tests.trace_file import idle_share, read_trace
+from headrace.trace import Trace
+from tests.load_tests.mocks import WHOLE_REPLY, conversations, mock_server, replying
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(scope="module")
+async def bench(tmp_path_factory):
+    async with AsyncExitStack() as stack:
+        yield Bench(
+            model="HuggingFaceTB/SmolLM2-135M-Instruct",
+            device="fake:2",
+            peer=None,
+            repeats=1,
+            quick=True,
+            scratch=tmp_path_factory.mktemp("suite"),
+            stack=stack,
+        )
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_each_api_carries_a_conversation_on_from_the_cache(bench, api):
+    turns = conversations(prompt_tokens=40, output_tokens=6, turns=2, fields={"ignore_eos": True})
+    async with remote((await bench.server()).url, api) as target:
+        run = await run_load(target, turns, Load(conversations=3, concurrency=2))
+    summary = summarize(run, Limits())
+    assert (summary.errors, summary.completed, summary.output_tokens) == ({}, 6, 36)
+    later = [each for each in run.exchanges if each.earlier]
+    assert [each.prompt_tokens > 80 and each.cached_tokens >= 32 for each in later] == [True] * 3
+
+
+async def test_workloads_take_turns_with_a_peer(bench, monkeypatch):
+    monkeypatch.setattr(bench, "peer", (await bench.server()).url)
+    rows = [str(row) async for row in workloads(bench)]
+    pattern = r"\| (\w+) \| [\d,.]+ tokens/s \| peer: [\d,.]+ \| [\d.]+ × \|"
+    names = [re.fullmatch(pattern, row)[1] for row in rows]
+    assert names == ["solo", "team", "crowd", "long", "agent"]
+
+
+async def test_stutter_finds_gaps_before_and_during_the_prompt(bench):
+    [row] = [str(row) async for row in stutter(bench)]
+    assert re.search(r"256-token prompt arrives \| [\d.]+ ms \| their usual gap: [\d.]+ ", row)
+
+
+async def test_a_server_that_gives_fewer_tokens_gets_no_figure():
+    async with mock_server(replying(WHOLE_REPLY)) as url, remote(url, "completions") as target:
+        with pytest.raises(BenchError, match="asked for 9 tokens, and got 2"):
+            await run_exactly(target, conversations(output_tokens=9), 1, 1)
+
+
+def test_a_row_shows_the_pair_with_the_median_ratio():
+    row = ratio_row("x", "s", "other", [(9, 1), (100, 100), (4, 2)])
+    assert str(row) == "| x | 4.0 s | other: 2.0 | 2.00 × |"
+
+
+@pytest.fixture
+def trace_path(tmp_path):
+    trace = Trace(path := tmp_path / "trace.json")
+    for step in range(9):
+        trace.add("device", step, step, step + 0.75)
+    trace.save()
+    return path
+
+
+def test_idle_share_counts_only_its_window(trace_path):
+    device = read_trace(trace_path)["device"]
+    assert idle_share(device, 2, 6) == pytest.approx(0.25)
+    assert idle_share(device, 2.5, 3) == pytest.approx(0.5)
+
+
+def test_the_picture_shows_the_middle_steps_and_every_track(trace_path, tmp_path):
+    draw(trace_path, picture := tmp_path / "overlap.svg", steps=3)
+    labels = re.findall(r"<!-- (step \d|[a-z]+) -->", picture.read_text())
+    tracks = ["device", "schedule", "forward", "sample", "output"]
+    assert labels == [*tracks, "step 3", "step 4", "step 5"]
+
+
+def test_a_file_that_is_no_trace_is_refused(tmp_path):
+    (path := tmp_path / "other.json").write_text(json.dumps({}))
+    with pytest.raises(BenchError, match="is not a trace"):
+        read_trace(path)
