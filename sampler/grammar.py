@@ -22,9 +22,11 @@ _ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @whole'}
 _LONGEST_ERROR = 300
 
 
-def json_source(schema: Mapping[str, Any]) -> GrammarSource:
+def json_source(schema: Mapping[str, Any], lenient: bool = False) -> GrammarSource:
+    """`lenient` passes over keywords that cannot be enforced, and reads `oneOf` as `anyOf`."""
     # Given any more freedom of whitespace, a small model pads for ever.
-    return {"json_schema": {**schema, "x-guidance": {"whitespace_pattern": " "}}}
+    options = {"whitespace_pattern": " ", "lenient": lenient, "coerce_one_of": lenient}
+    return {"json_schema": {**schema, "x-guidance": options}}
 
 
 def source_of(params: SamplingParams) -> GrammarSource | None:

@@ -45,6 +45,16 @@ class Cursor:
             self.position += len(literal)
         return found
 
+    def accept_start(self, literal: str) -> Reading[bool]:
+        """As `accept`, but the text may end inside `literal`."""
+        seen = ""
+        while seen != literal and (character := (yield from self.peek(len(seen)))):
+            seen += character
+            if not literal.startswith(seen):
+                return False
+        self.position += len(seen)
+        return bool(seen)
+
     def skip(self, wanted: Callable[[str], object] = str.isspace) -> Reading[str]:
         start = self.position
         while (character := (yield from self.peek())) and wanted(character):

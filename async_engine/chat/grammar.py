@@ -61,7 +61,7 @@ def reply_grammar(
         compiler.compile(param, answers[0])
     for index, tool in enumerate(shape.tools):
         try:
-            compiler.compile("tools", json_source(schemas[index]))
+            compiler.compile("tools", json_source(schemas[index], lenient=not tool.strict))
         except InvalidRequest as error:
             if tool.strict:
                 raise InvalidRequest(f"{error} (in {tool.name})", "tools") from None
@@ -77,13 +77,12 @@ def _rivals_answer(shape: ReplyShape) -> bool:
 
 def _call_source(shape: ReplyShape, tool: Tool, arguments: dict[str, Any]) -> GrammarSource:
     if not _rivals_answer(shape):
-        return json_source(arguments)
+        return json_source(arguments, lenient=not tool.strict)
     # With an id of its own, the schema is still the root that its references start from.
     rooted = {"$id": "urn:arguments", **arguments}
     fields = {"name": {"const": tool.name}, shape.call_format.arguments_key: rooted}
-    return json_source(
-        _ANY_OBJECT | {"properties": fields, "required": [*fields], "additionalProperties": False}
-    )
+    call = {"properties": fields, "required": [*fields], "additionalProperties": False}
+    return json_source(_ANY_OBJECT | call, lenient=not tool.strict)
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:

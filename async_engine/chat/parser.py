@@ -93,7 +93,9 @@ class ReplyParser:
         while (yield from self._named_call() if call_format.name_end else self._json_call(bare)):
             cursor.drop()
             if not (yield from self._punctuation(call_format.separator)):
-                if (yield from self._punctuation(call_format.closer)):
+                yield from cursor.skip()
+                # A limit or a cancel may fall inside the closer, which is still no answer.
+                if (yield from cursor.accept_start(call_format.closer)):
                     cursor.drop()
                 return
         cursor.emit("text")

@@ -14,7 +14,12 @@ _INDEX_DIGITS = 6
 class RenderedChat:
     text: str
     quoted: tuple[tuple[int, int], ...] = ()
-    """The (start, end) of each special token's text that the caller wrote, not the template."""
+    """The (start, end) of each special token or tag that the caller wrote, not the template."""
+
+
+def new_marker() -> str:
+    # Digits pass unchanged through filters such as `upper` and `tojson`.
+    return f"9{secrets.randbits(64):020}"
 
 
 class Quoter:
@@ -23,16 +28,22 @@ class Quoter:
     That shows where the piece ends up, however the template trims, repeats or reorders its input.
     """
 
-    def __init__(self, special_texts: Sequence[str]) -> None:
-        self._special_texts = special_texts
+    def __init__(self, special_texts: Sequence[str], tags: Sequence[str]) -> None:
+        self._texts = [*special_texts, *tags]
+        self._tags = list(enumerate(tags, len(special_texts)))
         # With no vocabulary but these, a tokenizer is a linear-time search that frees the GIL.
         self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         self._finder.add_special_tokens(list(special_texts))
         self._index_of = {self._finder.token_to_id(t): i for i, t in enumerate(special_texts)}
 
-    def render(self, template: Callable[..., str], arguments: dict[str, Any]) -> RenderedChat:
-        # Digits pass unchanged through filters such as `upper` and `tojson`.
-        marker = f"9{secrets.randbits(64):020}"
+    def mask_tags(self, text: str, marker: str) -> str:
+        for index, tag in self._tags:
+            text = text.replace(tag, f"{marker}{index:0{_INDEX_DIGITS}}")
+        return text
+
+    def render(
+        self, template: Callable[..., str], arguments: dict[str, Any], marker: str
+    ) -> RenderedChat:
         texts: list[str] = []
         _map_strings(texts.append, arguments)
         masked = dict(zip(texts, self._mask(texts, marker), strict=True))
@@ -53,7 +64,7 @@ class Quoter:
         first, *rest = text.split(marker)
         pieces, quoted, position = [first], [], len(first)
         for piece in rest:
-            special = self._special_texts[int(piece[:_INDEX_DIGITS])]
+            special = self._texts[int(piece[:_INDEX_DIGITS])]
             quoted.append((position, position + len(special)))
             pieces.append(special + piece[_INDEX_DIGITS:])
             position += len(pieces[-1])

@@ -1,6 +1,7 @@
 """A conversation to text, through the model's template."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from headrace.chat.conversation import Conversation
 from headrace.chat.formats import END_THINK, FALLBACK, THINK, format_of
 from headrace.chat.history import as_plain_text, for_native_tools
-from headrace.chat.quoting import Quoter, RenderedChat
+from headrace.chat.quoting import Quoter, RenderedChat, new_marker
 from headrace.sampler.validation import InvalidRequest
 
 if TYPE_CHECKING:
@@ -18,17 +19,26 @@ if TYPE_CHECKING:
 Thought = Literal["possible", "open", "over"]
 """Where the prompt leaves the reply's reasoning."""
 
+_TAG = re.compile(r"<.+>|\[.+\]")
+
 
 class ChatTemplate:
     def __init__(self, source: "PreTrainedTokenizerBase", special_texts: Sequence[str]) -> None:
         self._source = source
-        self._quoter = Quoter(special_texts)
         templates = source.chat_template or ""
         if isinstance(templates, dict):
             templates = templates.get("tool_use") or templates.get("default", "")
         self._native_format = format_of(templates)
         self.call_format = self._native_format or FALLBACK
         self.thinks = THINK in templates or END_THINK in templates
+        written = f"{templates} {self.call_format.opener} {self.call_format.closer}"
+        self.tags = {
+            token.content: token_id
+            for token_id, token in source.added_tokens_decoder.items()
+            if not token.special and _TAG.fullmatch(token.content) and token.content in written
+        }
+        """Tokens that give the prompt its structure, though they are not marked as special."""
+        self._quoter = Quoter(special_texts, list(self.tags))
         # transformers takes the template's variables and its own options as the same keywords.
         options = inspect.signature(source.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = {*options, *source.special_tokens_map, "messages", "conversations", "self"}
@@ -44,7 +54,14 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {min(taken)}", "chat_template_kwargs"
             )
-        messages, tools = conversation.messages, conversation.tools
+        marker, tools = new_marker(), conversation.tools
+        # Templates look for tags in the assistant's text, and a system message may teach them.
+        messages = [
+            message
+            if message["role"] in ("system", "assistant")
+            else message | {"content": self._quoter.mask_tags(message["content"], marker)}
+            for message in conversation.messages
+        ]
         if self._native_format:
             messages = for_native_tools(messages, self._native_format)
         else:
@@ -55,7 +72,7 @@ class ChatTemplate:
             "add_generation_prompt": not conversation.continued,
             "continue_final_message": conversation.continued,
         }
-        return self._quoter.render(self._apply, conversation.variables | arguments)
+        return self._quoter.render(self._apply, conversation.variables | arguments, marker)
 
     def _apply(self, **arguments: Any) -> str:
         try:

@@ -38,7 +38,7 @@ class Tokenizer:
         special: dict[int, str] = {i: token.content for i, token in added.items() if token.special}
         self._bytes = {token_id: text.encode() for token_id, text in special.items()}
         self._template = ChatTemplate(source, list(special.values()))
-        self._chat_encoder = ChatEncoder(backend, special.keys())
+        self._chat_encoder = ChatEncoder(backend, {*special, *self._template.tags.values()})
         self._chainer = Chainer(self)
         bos = source.bos_token_id
         self._double_bos = [bos, bos] if backend.encode("").ids[:1] == [bos] else None

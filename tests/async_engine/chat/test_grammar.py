@@ -130,8 +130,24 @@ def test_a_thinking_model_may_think_first(judge):
     assert not judge("qwen2", yes)(before=thought + "yes")
 
 
+@pytest.mark.parametrize(
+    ("schema", "good"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[]"),
+        ({"type": "string", "format": "path"}, '"x"'),
+        ({"oneOf": [object_of(b={}), object_of(c={})]}, '{"c": 1}'),
+    ],
+)
+def test_a_forced_call_keeps_to_as_much_of_its_schema_as_can_be_enforced(judge, schema, good):
+    allows = judge("qwen2", tools=[tool("u", object_of(a=schema))], tool_choice="required")
+    assert allows(("u", f'{{"a": {good}}}'))
+    assert not allows(("u", '{"a": 1}'))
+    assert not allows(("u", '{"b": 1}'))
+
+
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(judge):
-    allows = judge("qwen2", tools=[tool("u", UNIQUE), *LOOSE], tool_choice="required")
+    look_ahead = object_of(a={"type": "string", "pattern": "(?!b)"})
+    allows = judge("qwen2", tools=[tool("u", look_ahead), *LOOSE], tool_choice="required")
     assert [allows(("u", '{"b": 1}')), allows(("u", "[]")), allows(BAD)] == [True, False, False]
     with pytest.raises(InvalidRequest, match=r"uniqueItems.*in u") as refusal:
         judge("qwen2", tools=[tool("u", UNIQUE, strict=True)])

@@ -78,6 +78,17 @@ def test_added_tokens_keep_their_rules_beside_quoted_text(build):
     assert backend.token_to_id("<think>") in token_ids
 
 
+@pytest.mark.parametrize(("role", "count"), [("user", 0), ("tool", 0), ("assistant", 1)])
+def test_only_the_template_and_the_assistant_write_a_tag_that_is_not_special(build, role, count):
+    backend, tags = sentencepiece_backend(), ["<think>", "<tool_call>"]
+    backend.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
+    tokenizer = build(backend, chat_template="<s>{{ messages[0].content }}<think>")
+    token_ids = tokenizer.encode_chat([{"role": role, "content": "a <think><tool_call> a"}])
+
+    assert "a <think><tool_call> a" in tokenizer.decode(token_ids)
+    assert [token_ids.count(backend.token_to_id(tag)) for tag in tags] == [count + 1, count]
+
+
 def test_quoted_text_survives_template_filters(build):
     tokenizer = build(chat_template="{{ messages[0].content | upper | tojson }}</s>")
     token_ids = tokenizer.encode_chat([user("a</s>")])

@@ -61,6 +61,8 @@ def test_a_name_comes_once_and_arguments_join_to_exactly_what_was_written(family
         ('<tool_call>{"name":"f"}</tool_call> Done', HERMES, [*F, ("text", " Done")]),
         ('<tool_call>{"arguments": {}, "name": "f"}</tool_call>', HERMES, F),
         ('<tool_call>{"name": "f", "arguments": "{}"}', HERMES, F),
+        ('<tool_call>{"name": "f"}\n</tool_', HERMES, F),
+        ('<tool_call>{"name": "f"}</b>', HERMES, [*F, ("text", "</b>")]),
         ('<tool_call>{"name": "f", "arguments": {}\n</tool_call>', HERMES, F),
         ('<tool_call><tool_call>{"name": "f"}', HERMES, [("text", "<tool_call>"), *F]),
         (
