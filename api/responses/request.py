@@ -29,6 +29,16 @@ _UNSUPPORTED: Unsupported = {
     "logprobs": [False],
     "prompt_logprobs": [],
     "n": [1],
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "add_special_tokens": [],
+    "continue_final_message": [False],
+    "add_generation_prompt": [True],
+    "chat_template": [],
+    "documents": [[]],
+    "functions": [[]],
+    "reasoning_effort": [],
 }
 
 
@@ -168,6 +178,7 @@ def _check_combination(fields: _Fields) -> None:
         "tool_choice": fields.tool_choice not in ("auto", "none"),
         "truncation": fields.truncation == "auto",
         "chat_template_kwargs": fields.chat_template_kwargs,
+        "reasoning.effort": fields.reasoning.effort,
     }
     for name, is_given in of_a_chat.items():
         if is_given:

@@ -55,9 +55,11 @@ class Response:
         self._outcome = b"{}"
         self._unsent_logprobs = self._unsent_ids = b""
         self._changed: anyio.Event | None = None
+        self._met_stop_string = False
 
     def add(self, delta: Delta) -> None:
         parts = delta.parts
+        self._met_stop_string = isinstance(delta.stop_reason, str)
         # Only a text delta has a standard place for logprobs, so the tokens go with the last one.
         carrier = len(parts) - 1
         if carrier > 0:
@@ -89,7 +91,13 @@ class Response:
             if self._unsent_ids or self._unsent_logprobs:
                 self._append("")
         if self.items:
-            self.items[-1].status = "completed" if status == "completed" else "incomplete"
+            last = self.items[-1]
+            is_whole = status == "completed"
+            # Who ended the response says nothing of whether a call's arguments were all there.
+            was_cut = self._met_stop_string or status in ("incomplete", "cancelled")
+            if last.kind == "call" and was_cut:
+                is_whole = _is_json(last.text.joined)
+            last.status = "completed" if is_whole else "incomplete"
         outcome: Json = {"usage": _usage_json(usage)}
         if status == "completed":
             outcome["completed_at"] = int(time.time())
@@ -159,6 +167,14 @@ class Response:
         if self._changed:
             self._changed.set()
             self._changed = None
+
+
+def _is_json(text: bytearray) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _usage_json(usage: Usage) -> Json:

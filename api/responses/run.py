@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from headrace import InvalidRequest, Usage
+from headrace import Usage
 from headrace.api.errors import ApiError, report, under_wire_names
 from headrace.api.responses.events import Send, events_of
 from headrace.api.responses.history import Past, Turn
@@ -27,6 +27,7 @@ class ResponseRun:
     def __init__(self, served: ServedModel, store: Store, scope: Scope, body: Json) -> None:
         self.id = new_id("resp_")
         self.is_background = body.get("background") is True
+        self.has_ended = False
         self.failure: ApiError | None = None
         self.on_accepted: Callable[[Response], None] | None = None
         self._served = served
@@ -38,7 +39,7 @@ class ResponseRun:
         self._stream: Stream | None = None
         self._output_ids: list[int] = []
         self._finish_reason: str | None = None
-        self._lent_tokens = 0
+        self._credit = self._lent_tokens = 0
 
     def cancel(self) -> None:
         """End the response as cancelled, whether or not it has begun."""
@@ -49,6 +50,7 @@ class ResponseRun:
             self._waiting.cancel()
 
     def credit(self, tokens: int) -> None:
+        self._credit += tokens
         repaid = min(tokens, self._lent_tokens)
         self._lent_tokens -= repaid
         if self._stream is not None:
@@ -70,7 +72,7 @@ class ResponseRun:
         if parent and parent.status == "in_progress":
             self._open(request, response)
             response.end("cancelled", Usage(0, 0, 0))
-            self._store.keep(response)
+            self._keep(response)
         else:
             await self._generate(request, parent, response, events, send)
         while send and (event := next(events, None)):
@@ -98,7 +100,7 @@ class ResponseRun:
                 try:
                     async with anyio.create_task_group() as tasks:
                         tasks.start_soon(self._end_when_cancelled, stream, response, end)
-                        await self._relay(stream, response, events, send, lends=bool(window))
+                        await self._relay(stream, response, events, send, window)
                         tasks.cancel_scope.cancel()
                 finally:
                     # Also on a disconnect: a client may come back and go on from what it heard.
@@ -110,7 +112,7 @@ class ResponseRun:
         response: Response,
         events: Iterator[Json | None],
         send: Send | None,
-        lends: bool = False,
+        window: int | None = None,
     ) -> None:
         try:
             while send and (event := next(events, None)):
@@ -119,10 +121,13 @@ class ResponseRun:
                 self._output_ids += delta.token_ids
                 self._finish_reason = delta.finish_reason
                 response.add(delta)
-                if lends and not response.items:
+                is_stalled = window and len(self._output_ids) >= (
+                    window + self._credit + self._lent_tokens
+                )
+                if is_stalled and not response.items:
                     # The client cannot give credit for tokens that no event has shown it yet.
-                    stream.credit(len(delta.token_ids))
-                    self._lent_tokens += len(delta.token_ids)
+                    stream.credit(1)
+                    self._lent_tokens += 1
                 while send and (event := next(events, None)):
                     await send(event)
         except Exception as failure:
@@ -166,20 +171,17 @@ class ResponseRun:
             has_text = request.params.detokenize or not self._output_ids
             output = response.output_as_input() if has_text else None
             response.turn = Turn(past, output, stream.prompt_token_ids, self._output_ids)
+        self._keep(response)
+
+    def _keep(self, response: Response) -> None:
+        self.has_ended = True
         self._store.keep(response)
 
     def _find_parent(self, request: ResponseRequest) -> Response | None:
         if (parent_id := request.fields.previous_response_id) is None:
             return None
         if not (parent := self._store.find(parent_id, self._scope)):
-            # Some clients answer this code by sending the whole history, which works.
-            raise ApiError(
-                400,
-                "previous_response_id names no response: it may have expired, or not have been "
-                "stored. Send the whole conversation as input",
-                param="previous_response_id",
-                code="previous_response_not_found",
-            )
+            raise _no_parent("no response: it may have expired, or not have been stored")
         self._store.renew(parent_id)
         if request.fields.keep_chars is not None and parent.control:
             parent.control.cancel()
@@ -187,8 +189,7 @@ class ResponseRun:
 
     def _past(self, request: ResponseRequest, parent: Response | None) -> Past:
         if parent and not parent.turn:
-            message = "previous_response_id names a response to a raw prompt, or one that never ran"
-            raise InvalidRequest(message, "previous_response_id")
+            raise _no_parent("a response to a raw prompt, or one that never ran")
         fields = request.fields
         given = read_input(
             [] if fields.input is None else fields.input,
@@ -200,3 +201,9 @@ class ResponseRun:
         tokenizer = self._served.engine.tokenizer
         assert tokenizer, "only a chat has turns, and a chat needs a tokenizer"
         return tokenizer.decode(token_ids)
+
+
+def _no_parent(named: str) -> ApiError:
+    # Some clients answer this code by sending the whole history, which works.
+    message = f"previous_response_id names {named}. Send the whole conversation as input"
+    return ApiError(400, message, param="previous_response_id", code="previous_response_not_found")

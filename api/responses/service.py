@@ -20,7 +20,7 @@ class Service:
         self.stopping = stopping
         self.store = Store(self.settings.store_bytes, self.settings.store_seconds)
         self._served = served
-        self._background: set[asyncio.Task[None]] = set()
+        self._background: dict[asyncio.Task[None], ResponseRun] = {}
 
     def new_run(self, scope: Scope, body: Json) -> ResponseRun:
         return ResponseRun(self._served, self.store, scope, body)
@@ -35,7 +35,9 @@ class Service:
         return response
 
     async def _detach(self, run: ResponseRun) -> Response:
-        if len(self._background) >= self.settings.max_background:
+        # A task outlasts its response by a moment, in which the next in its lane may begin.
+        unfinished = sum(not other.has_ended for other in self._background.values())
+        if unfinished >= self.settings.max_background:
             message = (
                 f"the server runs at most {self.settings.max_background} background responses: "
                 "retry when one has ended"
@@ -43,8 +45,8 @@ class Service:
             raise ApiError(429, message, param="background", code="server_is_overloaded")
         accepted: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
         task = asyncio.create_task(self._run_detached(run, accepted))
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
+        self._background[task] = run
+        task.add_done_callback(self._background.pop)
         try:
             return await accepted
         except asyncio.CancelledError:
@@ -62,6 +64,7 @@ class Service:
             try:
                 await run.generate(None)
             except Exception as refusal:
+                run.has_ended = True
                 if not accepted.done():
                     accepted.set_exception(refusal)
             tasks.cancel_scope.cancel()

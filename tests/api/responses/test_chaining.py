@@ -112,6 +112,8 @@ async def test_a_child_waits_for_a_running_parent_and_can_be_cancelled_meanwhile
 
     hasty = (await respond(ws, "cancel", stream_id="hasty"))[-1]
     assert (hasty.stream_id, hasty.type, len(stage.chats)) == ("hasty", "response.incomplete", 1)
+    [refusal] = await respond(ws, input="So", previous_response_id=hasty.response.id, stream_id="b")
+    assert refusal.error.code == "previous_response_not_found"
 
     await respond(ws, "credit", response_id=parent.id, tokens=100)
     assert (await async_read_until(ws))[-1].stream_id == "patient"
@@ -178,3 +180,16 @@ async def test_a_response_to_a_raw_prompt_is_no_parent(sdk):
     parent = await create(sdk, prompt="Once")
     with pytest.raises(openai.BadRequestError, match="raw prompt"):
         await create(sdk, input="Again", previous_response_id=parent.id)
+
+
+@pytest.mark.parametrize(("ending", "is_whole"), [("stop", False), ("max_output_tokens", True)])
+async def test_a_call_is_history_just_when_its_arguments_are_whole(stage, sdk, ending, is_whole):
+    call = stage.ids('<tool_call>{"name": "f", "arguments": {"city": "Paris"}')
+    stage.say(call + stage.ids("}</tool_call>"))
+    limits = {"stop": "Paris", "max_output_tokens": len(call)}
+    tools = [{"type": "function", "name": "f"}]
+    parent = await create(sdk, input="Where?", tools=tools, **{ending: limits[ending]})
+    await create(sdk, input="And?", previous_response_id=parent.id)
+
+    assert parent.output[0].status == ("completed" if is_whole else "incomplete")
+    assert ("tool_calls" in stage.chats[-1].messages[1]) == is_whole

@@ -148,3 +148,20 @@ def test_the_real_model_makes_a_forced_call_and_goes_on_from_its_result(client):
 
     assert json.loads(call.arguments)["city"] in city["enum"]
     assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"continue_final_message": True},
+        {"add_generation_prompt": False},
+        {"add_special_tokens": False},
+        {"chat_template": "{{ messages }}"},
+        {"reasoning_effort": "none"},
+        {"echo": True},
+    ],
+)
+async def test_a_field_of_completions_that_would_change_the_answer_is_refused(sdk, field):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        await create(sdk, input="Hi", **field)
+    assert [refusal.value.param] == [*field]

@@ -127,6 +127,15 @@ async def test_tokens_that_show_nothing_do_not_stall_a_window_or_widen_it(stage,
     assert stage.engine.stats().steps == shown + 1
 
 
+async def test_tokens_that_show_nothing_count_against_a_window_with_room_for_them(stage, ws):
+    stage.say(f"<think>{WORDS}</think>Yes")
+    await send(ws, input="Think", window=10)
+    await read_tokens(ws, 10)
+    await until_still(stage.engine)
+
+    assert stage.engine.stats().steps == 10
+
+
 async def test_another_socket_gets_the_rest_of_a_background_response_exactly_once(stage, sdk):
     async with sdk.responses.connect() as first:
         events = await start_stalled(stage, first, background=True, stream_id="old")
@@ -160,6 +169,13 @@ async def test_background_responses_are_bounded_in_count(stage):
         await respond(ws, "cancel", stream_id="a")
         await until_still()
         assert (await response_to(ws, input="Hi", background=True)).status == "completed"
+
+
+async def test_a_background_response_leaves_its_place_to_the_next_in_its_lane(stage):
+    async with stage.serve(max_background=1) as sdk, sdk.responses.connect() as ws:
+        await start_stalled(stage, ws, background=True, stream_id="a")
+        await send(ws, input="Hi", background=True, stream_id="a", supersede="lane")
+        assert await endings(ws, 2) == [("a", "completed"), ("a", "incomplete")]
 
 
 async def test_an_overdue_background_response_is_cancelled(stage, sdk, ws, monkeypatch):
