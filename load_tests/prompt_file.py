@@ -51,6 +51,8 @@ def read_prompts(
 
 
 def _parse(line: str) -> _Line:
+    if line.lstrip().startswith("["):
+        raise ValueError("this is a JSON array: put each of its prompts on a line of its own")
     try:
         value = json.loads(line.rstrip(), strict=False)
     except json.JSONDecodeError as error:
@@ -63,8 +65,6 @@ def _parse(line: str) -> _Line:
             value = {"prompt": value}
         case {"body": dict(body)}:  # A line of OpenAI's batch format.
             value = body
-        case list():
-            raise ValueError("this is a JSON array: put each of its prompts on a line of its own")
     # Not strict, since spreadsheets and data frames write 64 as "64" or 64.0.
     return msgspec.convert(value, _Line, strict=False)
 

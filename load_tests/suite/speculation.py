@@ -29,11 +29,11 @@ def summarize(orders):
 """
 # It opens the answer, so that even a small model makes the edit and does not discuss it.
 EDIT_PROMPT = (
-    f"```python\n{_CODE}```\n\nThe same function, with `total` renamed to `revenue`:\n\n"
-    "```python\ndef summarize(orders):\n    revenue = 0\n"
+    f"```python\n{_CODE}```\n\nThe same function, with `largest` renamed to `biggest`:\n\n"
+    "```python\ndef summarize(orders):\n    total = 0\n    biggest = None\n    by_customer = {}"
 )
 # A little less than the copy takes, so that no token comes from after its end.
-EDIT_TOKENS = 128
+EDIT_TOKENS = 112
 
 
 async def speculation(bench: Bench) -> AsyncIterator[Row]:
@@ -45,7 +45,10 @@ async def speculation(bench: Bench) -> AsyncIterator[Row]:
         turn = Turn(EDIT_PROMPT, bench.size(EDIT_TOKENS), fields)
         async with remote(url, "completions") as target:
             run = await run_exactly(target, iter([[turn]]), 1, 1)
-        texts.add(run.exchanges[0].text)
+        texts.add(text := run.exchanges[0].text)
+        # A small model that loses its way repeats itself, which drafts predict just as well.
+        if not _is_copy(text) and not bench.device.startswith("fake"):
+            raise BenchError(f"this model does not copy the function: it wrote {text!r}")
         if len(texts) > 1:
             raise BenchError(f"speculation changed the text: {sorted(texts)}")
         return tokens_per_s(run)
@@ -53,3 +56,8 @@ async def speculation(bench: Bench) -> AsyncIterator[Row]:
     for name, rate in (("copy and edit", edit), ("crowd", partial(CROWD.rate, bench))):
         on, off = (partial(rate, url) for url in urls)
         yield await bench.compare(f"{name}, with speculation", "tokens/s", on, "without", off)
+
+
+def _is_copy(text: str) -> bool:
+    lines = [line for line in text.replace("biggest", "largest").splitlines() if line.strip()]
+    return len({line for line in lines if line in _CODE}) > 0.75 * len(lines)

@@ -39,6 +39,9 @@ async def remote(
 ) -> AsyncIterator[Target]:
     """With no `model`, it takes the first that the server lists."""
     base_url, _ = split_url(url)
+    # asyncio allocates 256 KiB for each read, which glibc maps and unmaps every time until it has
+    # seen a larger block freed. That was 40% of the client's time per token.
+    bytearray(4 * 2**20)
     async with aiohttp.ClientSession(
         # No connection is kept alive: llama.cpp holds a worker for each, or drops it unannounced.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
