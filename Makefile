@@ -15,7 +15,8 @@ GPU_PYTHON := PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON)
 GPU_TESTS := tests/sampler tests/async_engine/backends/cuda tests/load_tests/test_gpu_benchmark.py
 CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))
 
-.PHONY: serve test test-kernels test-clients lint check-wheel install test-gpu bench-gpu gpu-site wheels
+.PHONY: serve test test-kernels test-native test-clients bench lint check-wheel install
+.PHONY: test-gpu bench-gpu gpu-site wheels
 
 serve: .venv/installed
 	$(BIN)/headrace serve $(MODEL) --port $(PORT) $(ARGS)
@@ -25,6 +26,12 @@ test: .venv/installed-dev
 
 test-kernels: .venv/installed-dev
 	$(PYTEST) -m kernels $(ARGS)
+
+test-native: .venv/installed-dev
+	$(BIN)/python .ci/test_native.py
+
+bench: .venv/installed
+	$(BIN)/python -m headrace.load_tests.suite $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 # Slow, and so not in CI. Each list of requirements gets an environment, as they may conflict.
 test-clients: .venv/installed-dev $(CLIENTS:%=build/clients/%/installed)
