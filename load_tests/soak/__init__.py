@@ -1,0 +1,1 @@
+"""Well-behaved clients among unruly ones, against a server of the soak's own on loopback."""

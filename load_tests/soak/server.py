@@ -1,0 +1,107 @@
+"""A server in a process of its own, whose counts can be read while it runs."""
+
+import re
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import msgspec
+import psutil
+from anyio.abc import Process
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from headrace.load_tests.exchange import BenchError
+from headrace.stats import Stats
+
+LAUNCHER = ("-m", f"{__package__}.launcher")
+_START_SECONDS = 900  # The first start may download the model.
+_STOP_SECONDS = 30
+SETTLE_SECONDS = 20
+
+
+class Counts(msgspec.Struct):
+    engine: Stats
+    tasks: int
+
+
+class WatchedServer:
+    def __init__(self, process: Process, url: str, log: Path) -> None:
+        assert process.stdin
+        assert process.stdout
+        self.url = url
+        self._process = process
+        self._log = log
+        self._questions = process.stdin
+        self._answers = BufferedByteReceiveStream(process.stdout)
+
+    def resident_bytes(self) -> int:
+        return int(psutil.Process(self._process.pid).memory_info().rss)
+
+    async def counts(self) -> Counts:
+        try:
+            with anyio.fail_after(_STOP_SECONDS):
+                await self._questions.send(b"?")
+                line = await self._answers.receive_until(b"\n", 2**16)
+        except (OSError, anyio.BrokenResourceError, anyio.IncompleteRead):
+            raise BenchError(f"the server has died or hangs:\n{_read(self._log)[-3000:]}") from None
+        return msgspec.json.decode(line, type=Counts)
+
+    async def leaks(self, idle_tasks: int) -> list[str]:
+        """What is still held some time after every client has left."""
+        deadline = anyio.current_time() + SETTLE_SECONDS
+        while (leaks := _held(await self.counts(), idle_tasks)) and anyio.current_time() < deadline:
+            await anyio.sleep(0.05)
+        return leaks
+
+    async def stop(self) -> list[str]:
+        """Returns what its exit and its log show to be wrong."""
+        await self._questions.aclose()
+        with anyio.move_on_after(_STOP_SECONDS):
+            await self._process.wait()
+        faults = []
+        if (code := self._process.returncode) != 0:
+            faults.append("the server did not stop" if code is None else f"it exited with {code}")
+        log = _read(self._log)
+        if found := re.search(r"Traceback \(most recent call last\)|\[error", log):
+            start = log.rfind("\n", 0, found.start()) + 1
+            faults.append(f"the server logged an error:\n{log[start : start + 3000]}")
+        return faults
+
+
+@asynccontextmanager
+async def watched_server(
+    model: str, flags: Sequence[str], launcher: Sequence[str] = LAUNCHER
+) -> AsyncIterator[WatchedServer]:
+    command = [sys.executable, "-u", *launcher, "serve", model, "--host", "127.0.0.1"]
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        log = Path(output.name)
+        process = await anyio.open_process(
+            [*command, "--port", "0", *flags], stderr=output, start_new_session=True
+        )
+        try:
+            deadline = anyio.current_time() + _START_SECONDS
+            while not (ready := re.search(r"\] ready +url=(\S+) ", text := _read(log))):
+                if process.returncode is not None or anyio.current_time() > deadline:
+                    raise BenchError(f"the server did not start:\n{text[-1000:]}")
+                await anyio.sleep(0.05)
+            yield WatchedServer(process, ready[1], log)
+        finally:
+            with anyio.move_on_after(_STOP_SECONDS, shield=True):
+                await process.aclose()  # Closes its stdin, and kills it if it outstays the time.
+
+
+def _read(log: Path) -> str:
+    return log.read_text(errors="replace")
+
+
+def _held(counts: Counts, idle_tasks: int) -> list[str]:
+    stats = counts.engine
+    held = {
+        "sequences": stats.running + stats.waiting,
+        "blocks": stats.held_blocks or stats.total_blocks - stats.free_blocks - stats.cached_blocks,
+        "tasks": max(0, counts.tasks - idle_tasks),
+    }
+    return [f"{name} leaked: {count}" for name, count in held.items() if count]
