@@ -1,11 +1,11 @@
 """Checks a request against the loaded model, so that nothing it holds can fail later."""
 
+import dataclasses
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta
 
 from headrace.chat.conversation import Conversation, conversation_of
@@ -19,7 +19,7 @@ from headrace.sampler.grammar import Grammar, source_of
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import settings_for_choices
-from headrace.sampler.validation import InvalidRequest, check_token_ids, checked
+from headrace.sampler.validation import InvalidRequest, check_token_ids, checked, json_text
 from headrace.sequence import TokenSequence
 from headrace.text.tokenizer import Tokenizer
 
@@ -37,6 +37,8 @@ def admit(
     model: LoadedModel, prompt: Prompt, params: SamplingParams, window: int | None = None
 ) -> tuple[list[int], list[Choice]]:
     """The prompt's token ids and the request's choices. Safe to call from any thread."""
+    # Checked again as a copy: the caller can still change a mapping that the original holds.
+    params = dataclasses.replace(params)
     if params.stop and not model.tokenizer:
         raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
     is_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
@@ -69,6 +71,9 @@ def admit(
             allowance,
         )
         choices.append(Choice(index, sequence, params, model.tokenizer, reply))
+    # Here and once for all choices, since on the loop a long prompt's hashes would stall others.
+    for choice in choices:
+        choice.sequence.hashes.adopt(choices[0].sequence.hashes)
     return token_ids, choices
 
 
@@ -145,8 +150,12 @@ def _check_length(model: LoadedModel, param: str, characters: int) -> None:
 
 def _characters(conversation: Conversation) -> int:
     """Of all that the template is given, written as JSON."""
-    given = (conversation.messages, conversation.tools, conversation.variables)
-    return len(msgspec.json.encode(given).decode())
+    given = {
+        "messages": conversation.messages,
+        "tools": [tool.for_template() for tool in conversation.tools],
+        "chat_template_kwargs": conversation.variables,
+    }
+    return sum(len(json_text(param, value)) for param, value in given.items())
 
 
 def _output_limit(

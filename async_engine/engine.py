@@ -1,5 +1,6 @@
 """The engine's lifetime and its public calls."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -8,23 +9,21 @@ from itertools import chain
 from typing import Self, Unpack
 
 import anyio
-from anyio.abc import TaskGroup
 
-from headrace.admission import Prompt, admit
-from headrace.errors import EngineError, OverloadedError
+from headrace.admission import Prompt
+from headrace.daemon import Daemon
+from headrace.errors import EngineError, LoadError
+from headrace.intake import Intake
 from headrace.loading import LoadedModel, load
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
 from headrace.results import Delta, Progress, Result, merged
 from headrace.sampler.params import SamplingParams
-from headrace.sampler.validation import InvalidRequest
 from headrace.stats import Stats
 from headrace.stream import Stream
 from headrace.text.tokenizer import Tokenizer
 from headrace.trace import Trace
 
-# More would only take cores from the device. The host's own worker threads are left to the host.
-_TOKENIZING_THREADS = 4
 # Closing waits for the steps in flight. After this long it goes on in the background.
 _CLOSING_SECONDS = 10
 
@@ -33,14 +32,13 @@ _CLOSING_SECONDS = 10
 class _Running:
     model: LoadedModel
     pipeline: Pipeline
-    tasks: TaskGroup
-    failed: anyio.Event
-    tokenizing: anyio.CapacityLimiter
+    intake: Intake
+    loop: asyncio.AbstractEventLoop
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    failed: anyio.Event = field(default_factory=anyio.Event)
     streams: set[Stream] = field(default_factory=set)
-    preparing: int = 0
-    """Sequences that are accepted, and have yet to reach the scheduler."""
     stopped: bool = False
-    failure: Exception | None = None
+    failure: BaseException | None = None
 
 
 class AsyncEngine:
@@ -56,6 +54,10 @@ class AsyncEngine:
         on_progress: Callable[[Progress], None] | None = None,
         **options: Unpack[EngineKeywords],
     ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise LoadError(f"model is a {type(model).__name__}: give a Hub name or a folder")
+        if on_progress is not None and not callable(on_progress):
+            raise LoadError(f"on_progress is a {type(on_progress).__name__}, not a function")
         self.model = os.fspath(model)
         self._options = EngineOptions(**options)
         self._on_progress = on_progress
@@ -67,24 +69,23 @@ class AsyncEngine:
         options = self._options
         trace = await anyio.to_thread.run_sync(Trace, options.trace) if options.trace else None
         model = await load(self.model, options, self._on_progress)
-        self._running = running = _Running(
-            model,
-            Pipeline(
-                model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
-            ),
-            anyio.create_task_group(),
-            anyio.Event(),
-            anyio.CapacityLimiter(_TOKENIZING_THREADS),
+        pipeline = Pipeline(
+            model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
         )
-        await running.tasks.__aenter__()
-        running.tasks.start_soon(_run, running, options.step_timeout, trace)
+        intake = Intake(model, pipeline, options.max_waiting)
+        self._running = _Running(model, pipeline, intake, asyncio.get_running_loop())
+        # Not in a task group, which only the task that entered it may leave: an application's
+        # start-up and shut-down hooks often run in two.
+        self._task = asyncio.create_task(_run(self._running, options.step_timeout, trace))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        tasks = self._started().tasks
-        tasks.cancel_scope.cancel()
-        # The caller's exception is kept from the task group, which would wrap it in a group.
-        await tasks.__aexit__(None, None, None)
+        running = self._started()
+        if not self._task.done():
+            _check_loop(running)
+            running.scope.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.shield(self._task)
 
     @property
     def ready(self) -> bool:
@@ -127,23 +128,11 @@ class AsyncEngine:
         running = self._started()
         _check_alive(running)
         params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            kind = type(params).__name__
-            raise InvalidRequest(f"params is a {kind}, not SamplingParams", "params")
-        _check_room(running, params.n, self._options.max_waiting)
-        running.preparing += params.n
         try:
-            token_ids, choices = await anyio.to_thread.run_sync(
-                admit,
-                running.model,
-                prompt,
-                params,
-                window,
-                abandon_on_cancel=True,
-                limiter=running.tokenizing,
-            )
-        finally:
-            running.preparing -= params.n
+            token_ids, choices = await running.intake.prepare(prompt, params, window)
+        except Exception:
+            _check_alive(running)  # Closing breaks the preparations under way.
+            raise
         _check_alive(running)
         stream = Stream(running.pipeline, token_ids, choices)
         running.streams.add(stream)
@@ -177,19 +166,19 @@ class AsyncEngine:
 async def _run(running: _Running, step_timeout: float, trace: Trace | None) -> None:
     """A stage's failure stops here, so that it never cancels the code around the engine."""
     try:
-        await running.pipeline.run(step_timeout)
-    except ExceptionGroup as group:
+        with running.scope:
+            await running.pipeline.run(step_timeout)
+    except BaseExceptionGroup as group:  # A panic in Rust is no `Exception`.
         running.failure = group.exceptions[0]
         running.failed.set()
     finally:
         running.stopped = True
+        running.intake.close()
         for stream in running.streams:
             stream._fail(_stop_error(running))
         with anyio.CancelScope(shield=True):
             try:
-                with anyio.move_on_after(min(step_timeout, _CLOSING_SECONDS)):
-                    close = running.model.device.close
-                    await anyio.to_thread.run_sync(close, abandon_on_cancel=True)
+                await _close(running.model, max(1, min(step_timeout, _CLOSING_SECONDS)))
                 if trace:
                     await anyio.to_thread.run_sync(trace.save)
             except Exception as error:
@@ -199,17 +188,27 @@ async def _run(running: _Running, step_timeout: float, trace: Trace | None) -> N
                 running.failure.add_note(f"closing the device then failed too: {error!r}")
 
 
+async def _close(model: LoadedModel, seconds: float) -> None:
+    closer = Daemon("close")
+    closed = closer.submit(model.close)
+    closer.stop()
+    with anyio.move_on_after(seconds):
+        await asyncio.wrap_future(closed)
+        closer.join()
+
+
 def _check_alive(running: _Running) -> None:
     if running.stopped:
         raise _stop_error(running)
+    _check_loop(running)
 
 
-def _check_room(running: _Running, sequences: int, max_waiting: int) -> None:
-    queued = running.pipeline.backlog + running.preparing
-    # A request too large for the whole queue gets in when none waits, or it never would.
-    alone = not (running.preparing or running.pipeline.has_waiting) and queued < max_waiting
-    if queued + sequences > max_waiting and not alone:
-        raise OverloadedError(f"the queue is full, at max_waiting {max_waiting}: try again shortly")
+def _check_loop(running: _Running) -> None:
+    if asyncio.get_running_loop() is not running.loop:
+        raise EngineError(
+            "the engine belongs to the event loop that opened it: "
+            "from another thread, use asyncio.run_coroutine_threadsafe"
+        )
 
 
 def _stop_error(running: _Running) -> EngineError:

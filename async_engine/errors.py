@@ -4,6 +4,9 @@
 class LoadError(RuntimeError):
     """The engine cannot start. The message is one line that says what to change."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))
+
 
 class EngineError(RuntimeError):
     """The engine is closed or has failed, so the request cannot go on."""

@@ -1,5 +1,6 @@
 """From a model's name to a device that is ready to run it."""
 
+import errno
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from headrace.model.generation_config import read_generation_config
 from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
 from headrace.results import Progress
-from headrace.sampler.grammar import GrammarCompiler
+from headrace.sampler.grammar_trial import GuardedCompiler
 from headrace.sampler.params import SamplingParams
 from headrace.text.tokenizer import Tokenizer
 
@@ -30,7 +31,13 @@ class LoadedModel:
     max_positions: int
     defaults: SamplingParams
     eos_token_ids: frozenset[int]
-    grammars: GrammarCompiler | None = None
+    grammars: GuardedCompiler | None = None
+
+    def close(self) -> None:
+        """This blocks, and on a stuck device for ever."""
+        if self.grammars:
+            self.grammars.close()
+        self.device.close()
 
     @property
     def context_length(self) -> int:
@@ -57,6 +64,11 @@ async def load(
 
     try:
         return await anyio.to_thread.run_sync(_load, name, options, report, abandon_on_cancel=True)
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        advice = "lower max_running, step_tokens or kv_cache_bytes, or use a smaller model"
+        raise LoadError(f"memory ran out while {name} was loading: {advice}") from error
     finally:
         abandoned.set()
 
@@ -78,7 +90,7 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     vocab_size = min(config.vocab_size, tokenizer.size)
     eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
     # Now and not on first use: it holds the GIL for a moment, which running streams would feel.
-    grammars = GrammarCompiler(tokenizer.to_json(), vocab_size, eos_token_ids)
+    grammars = GuardedCompiler(tokenizer.to_json(), vocab_size, eos_token_ids)
     device = open_device(config, Checkpoint(folder, report), vocab_size, options)
     return LoadedModel(
         device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars

@@ -40,7 +40,7 @@ class EngineOptions:
     """Most sequences generating at once. The rest wait."""
     max_waiting: Annotated[int, Meta(ge=0, le=2**62)] = 16_384
     """Most sequences queued beyond those that can run. More are refused as overload."""
-    step_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 600.0
+    step_timeout: Annotated[float, Meta(ge=0.01, le=1e9)] = 600.0
     """Seconds after which a step that has not landed fails the engine."""
     step_tokens: Annotated[int, Meta(ge=1, le=2**17)] | None = None
     """Most tokens computed in one step. Longer prompts are read in chunks."""
@@ -50,7 +50,8 @@ class EngineOptions:
     def __post_init__(self) -> None:
         try:
             for field in fields(self):
-                checked(field.name, getattr(self, field.name), field.type)
+                value = checked(field.name, getattr(self, field.name), field.type)
+                object.__setattr__(self, field.name, value)
         except InvalidRequest as error:
             raise LoadError(str(error)) from None
         if not re.fullmatch(r"auto|cpu|reference|(cuda|fake)(:[0-9]{1,4})?", self.device):

@@ -132,7 +132,10 @@ def _take_token(
     token_id = samples.token_ids[row]
     sequence.tokens.append(token_id)
     if grammar := sequence.grammar:
-        grammar.advance(token_id)
+        try:
+            grammar.advance(token_id)
+        except Exception as error:  # This runs in a stage that all requests share.
+            grammar.error = repr(error)
     end: End | None = None
     if token_id in sequence.settings.stop_token_ids:
         end = "stop"

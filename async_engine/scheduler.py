@@ -6,17 +6,21 @@ It is synchronous and knows no torch, so a test can drive it through any interle
 import sys
 from collections import OrderedDict, deque
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
 from headrace.drafter import MOST_DRAFTED
 from headrace.plan import Plan, Share, settle
+from headrace.sampler.params import MAX_CHOICES
 from headrace.sampler.rows import Samples
 from headrace.sequence import Seat, TokenSequence
 from headrace.step import Chunk, Step
 
 # With more, a step is bound by arithmetic, and a wrong guess is no longer nearly free.
 MOST_DRAFTING_STREAMS = 4
+# A step looks this far past the free seats, so its cost does not grow with the queue. It lets a
+# request pass all the choices of another, which wait for their common prefix.
+_LOOK_AHEAD = MAX_CHOICES
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,9 +146,8 @@ class Scheduler:
     def _admit(self, plan: Plan) -> None:
         if not (self.waiting and plan.room and plan.prefill_tokens):
             return
-        for sequence in list(self.waiting.values()):
-            if sequence.is_held:
-                continue
+        ready = (sequence for sequence in self.waiting.values() if not sequence.is_held)
+        for sequence in list(islice(ready, len(self.free_slots) + _LOOK_AHEAD)):
             while True:
                 reusable = range(sequence.reusable_blocks)
                 prefix = self.pool.find_prefix(sequence.hashes[block] for block in reusable)

@@ -19,9 +19,9 @@ class Trace:
         self._path = Path(path)
         self._slices: deque[tuple[str, int, float, float, int | None]] = deque(maxlen=MOST_SLICES)
         try:
-            self._path.touch()
-        except OSError as error:
-            raise LoadError(f"cannot write the trace to {path}: {error.strerror}") from error
+            self._path.open("a").close()
+        except (OSError, ValueError) as error:
+            raise LoadError(f"cannot write the trace to {path!r}: {error}") from error
 
     def add(
         self, track: str, step: int, started: float, finished: float, tokens: int | None = None

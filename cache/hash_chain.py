@@ -15,6 +15,12 @@ class HashChain:
         self._root = sha256(ascii(salt).encode()).digest()
         self._hashes: list[bytes] = []
 
+    def adopt(self, twin: "HashChain") -> None:
+        """Take the hashes of all full blocks from a chain over the same tokens and salt."""
+        if blocks := len(self._tokens) // BLOCK_SIZE:
+            twin[blocks - 1]
+            self._hashes = twin._hashes[:blocks]
+
     def __getitem__(self, block: int) -> bytes:
         while len(self._hashes) <= block:
             start = len(self._hashes) * BLOCK_SIZE

@@ -12,6 +12,7 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
 
 _Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -45,7 +46,7 @@ class SamplingParams:
     max_tokens: _Count | None = None
     """0 only reads the prompt. With no limit from anywhere, the output may fill the context."""
     stop: _Stop | Annotated[Sequence[_Stop], Meta(max_length=MAX_STOP_STRINGS)] = ()
-    stop_token_ids: Sequence[int] = ()
+    stop_token_ids: Annotated[Sequence[int], Meta(max_length=MAX_STOP_TOKENS)] = ()
     ignore_eos: bool = False
     logprobs: _Alternatives | None = None
     """Report each token's logprob, with this many top alternatives."""

@@ -52,6 +52,7 @@ def settings_for_choices(
     )
     # An unseeded request gets a seed too, so that a preemption cannot change its tokens.
     seed = secrets.randbits(64) if params.seed is None else params.seed
+    bias_items = tuple(bias.items())
     return [
         Settings(
             temperature=_first_set(params.temperature, defaults.temperature, 1.0),
@@ -64,7 +65,7 @@ def settings_for_choices(
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             noise_key=_noise_key(seed, choice),
-            bias=tuple(bias.items()),
+            bias=bias_items,
             stop_token_ids=stop_token_ids,
             processed_logprobs=params.processed_logprobs,
         )

@@ -1,9 +1,12 @@
 """How a request's fields are checked, and the error that says which one is wrong."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
 import msgspec
+
+_QUOTED = 120
 
 
 class InvalidRequest(ValueError):
@@ -20,8 +23,20 @@ def checked(param: str, value: object, kind: Any) -> Any:
         if isinstance(value, str):
             value.encode()  # A lone surrogate is no text, and Rust refuses it.
         return msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidRequest(f"{param} is {_brief(value)}: {error}", param) from None
+    except Exception as error:  # Converting calls the value's own methods, which may raise.
+        reason = str(error).encode(errors="backslashreplace").decode()
+        if len(reason) > 2 * _QUOTED:  # It may quote the value, and ends with where that lies.
+            reason = f"{reason[:_QUOTED]}...{reason[-_QUOTED:]}"
+        raise InvalidRequest(f"{param} is {_brief(value)}: {reason}", param) from None
+
+
+def json_text(param: str, value: object) -> str:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{param} is not JSON: {error}", param) from None
+    return text
 
 
 def check_token_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:

@@ -1,5 +1,9 @@
 """Picks the back end that the options ask for."""
 
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from headrace.backends.clock import DEFAULT_STEP_MILLISECONDS, ClockDevice
@@ -36,7 +40,10 @@ def open_device(
         # Imported late, since triton exists only on Linux.
         from headrace.backends.cuda.runner import CudaRunner
 
-        return ThreadedDevice(lambda: CudaRunner(gpu.Gpu(index), *model), torch.cuda.empty_cache)
+        with _needing_a_compiler():
+            return ThreadedDevice(
+                lambda: CudaRunner(gpu.Gpu(index), *model), torch.cuda.empty_cache
+            )
 
     device: Device
     if kind != "reference" and is_built():
@@ -51,3 +58,17 @@ def open_device(
     if obstacle and torch.cuda.device_count():
         device.description += f"; the GPU is unused because {obstacle}"
     return device
+
+
+@contextmanager
+def _needing_a_compiler() -> Iterator[None]:
+    """Triton builds its launchers in C, unless its cache has them, so only trying can tell."""
+    try:
+        yield
+    except (RuntimeError, subprocess.CalledProcessError, FileNotFoundError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise LoadError(
+            f"Triton could not build its launcher ({error!s:.100}): install gcc and Python's "
+            "headers (python3-dev), point CC at a compiler, or use device cpu"
+        ) from error

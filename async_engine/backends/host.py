@@ -28,6 +28,16 @@ def host_capacity(options: EngineOptions, block_bytes: int, context_length: int)
     )
 
 
+def check_weights_fit(parameters: int, bytes_each: int) -> None:
+    """Ask before loading: the kernel kills a process that runs out, and says nothing."""
+    if (needed := parameters * bytes_each) > (available := available_memory()):
+        smaller = "a smaller model" if bytes_each == 1 else "quantization int8 or a smaller model"
+        raise LoadError(
+            f"the weights need {needed / 1e6:,.0f} MB of memory and {available / 1e6:,.0f} MB is "
+            f"available: free some, raise the container's limit, or use {smaller}"
+        )
+
+
 def available_memory(root: Path = Path("/")) -> int:
     amounts = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
@@ -63,7 +73,7 @@ def pool_blocks(
         return blocks
     if not block_bytes <= asked_bytes <= available:
         raise LoadError(
-            f"the KV cache size is {asked_bytes:,} bytes: set it between one block "
+            f"kv_cache_bytes, the KV cache size, is {asked_bytes:,}: set it between one block "
             f"({block_bytes:,}) and the memory available ({available:,})"
         )
     return asked_bytes // block_bytes

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from headrace.backends.device import Landed
-from headrace.backends.host import host_capacity
+from headrace.backends.host import check_weights_fit, host_capacity
 from headrace.backends.torch_ops import TorchOps, TorchPlacer, kv_shape
 from headrace.model.checkpoint import TensorSource
 from headrace.model.config import ModelConfig
@@ -28,6 +28,7 @@ class ReferenceRunner:
         dtype: torch.dtype = getattr(torch, name)
         self.description = f"reference (plain torch, {name})"
         self._config = config
+        check_weights_fit(config.parameters, dtype.itemsize)
         self._weights = load_weights(config, source, TorchPlacer(dtype, torch.device("cpu")))
         block_bytes = math.prod(kv_shape(config, 1)) * dtype.itemsize
         self.capacity = host_capacity(options, block_bytes, config.max_positions)

@@ -1,13 +1,14 @@
 """An ordered queue for back ends whose work is Python calls into torch."""
 
+import asyncio
+import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Protocol
 
-import anyio
-
 from headrace.backends.device import Landed
+from headrace.daemon import Daemon
 from headrace.sampler.rows import Masks
 from headrace.scheduler import Capacity
 from headrace.step import Step
@@ -30,15 +31,18 @@ class ThreadedDevice:
         self, make_runner: Callable[[], Runner], after_close: Callable[[], None] | None = None
     ) -> None:
         self._after_close = after_close
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-device")
+        self._thread = Daemon("device")
         self._forwards: deque[Future[None]] = deque()
         self._samples: deque[Future[Callable[[], Landed]]] = deque()
-        self._waiter: anyio.CapacityLimiter | None = None
         try:
             self._runner = self._thread.submit(make_runner).result()
         except BaseException:
-            self._thread.shutdown()
+            self._thread.stop()
             raise
+        self._waiter = Daemon("waiter")
+        # A device that is dropped unclosed, as when loading is cancelled, ends its threads too.
+        for thread in (self._thread, self._waiter):
+            weakref.finalize(self, thread.stop)
         self.description, self.capacity = self._runner.description, self._runner.capacity
 
     def enqueue_forward(self, step: Step) -> None:
@@ -54,12 +58,17 @@ class ThreadedDevice:
             forward.result()
             return sample.result()()
 
-        # Its own limiter, so that a step never queues behind the host's other worker threads.
-        self._waiter = self._waiter or anyio.CapacityLimiter(1)
-        return await anyio.to_thread.run_sync(wait, abandon_on_cancel=True, limiter=self._waiter)
+        return await asyncio.wrap_future(self._waiter.submit(wait))
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        # Last first, so that no sample runs without its forward.
+        for sample in reversed(self._samples):
+            sample.cancel()
+        for forward in reversed(self._forwards):
+            forward.cancel()
+        for thread in (self._thread, self._waiter):
+            thread.stop()
+            thread.join()
         self._forwards.clear()
         self._samples.clear()
         del self._runner

@@ -75,6 +75,13 @@ class ModelConfig:
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def parameters(self) -> int:
+        """Of the matrices, and at least: a checkpoint may store a head that is called tied."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        tables = self.vocab_size * (1 if self.tied_embeddings else 2)
+        return self.hidden_size * (self.layers * (attention + 3 * self.intermediate_size) + tables)
+
 
 def read_config(folder: Path, context_length: int | None = None) -> ModelConfig:
     path = folder / "config.json"

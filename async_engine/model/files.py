@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,10 @@ def find_model(
     name: str, revision: str | None, report: Callable[[Progress], None], config_only: bool = False
 ) -> Path:
     """A folder as it is, or a Hub model's folder once it is downloaded."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    if folder.is_file():
+    # Unlike Path's methods, these do not raise on a name that is too long or an unknown user.
+    if os.path.isdir(folder := os.path.expanduser(name)):
+        return Path(folder)
+    if os.path.isfile(folder):
         raise LoadError(f"{name} is a file: give the folder with config.json and the safetensors")
     try:
         return Path(

@@ -1,4 +1,4 @@
-"""Any order of arrivals, aborts, pauses, plans and commits, in a pool that is far too small."""
+"""Any order of arrivals, aborts, pauses, credit, plans and commits, in a far too small pool."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import Settings
-from tests.support.fake_device import TOKENS
+from tests.support.fake_device import TOKENS, FakeGrammar
 from tests.support.scheduler_driver import Driver, prompt_of
 
 BLOCKS = 4
@@ -29,10 +29,13 @@ requests = st.fixed_dictionaries(
         "logprobs": alternatives,
         "prompt_logprobs": alternatives,
         "cache_salt": st.sampled_from([None, None, None, "salt"]),
+        "allowance": st.sampled_from([ROOM, ROOM, 1, 3]),
+        "grammar": st.sampled_from([0, 0, 0, 3, 40]).map(lambda n: FakeGrammar(n) if n else None),
     }
 )
 # The blocks of a prompt that repeats one token differ only in what came before them.
 prompts = st.builds(prompt_of, lengths, st.integers(0, 1)) | lengths.map(lambda n: (7,) * n)
+prompts |= st.sampled_from([prompt_of(14), (7,) * 15])
 # Output that repeats its prompt for a while, so that drafts first hold and then fail.
 ECHOES = {prompt_of(14): prompt_of(30)[14:16] + prompt_of(12), (7,) * 15: (7,) * 20}
 arrivals = st.tuples(prompts, requests)
@@ -77,6 +80,14 @@ class Interleavings(RuleBasedStateMachine):
         sequence = self._pick(who)
         sequence.paused = not sequence.paused
 
+    @rule(who=anyone, tokens=st.sampled_from([1, 2, 5]))
+    def credit(self, who, tokens):
+        self._pick(who).allowance += tokens
+
+    @rule(tokens=st.sampled_from([1, 3, 16, 64]))
+    def pace(self, tokens):
+        self.driver.prefill_tokens = tokens
+
     @precondition(lambda self: self.driver.scheduler.running)
     @rule(request=requests)
     def follow_one_that_pauses(self, request):
@@ -103,7 +114,7 @@ class Interleavings(RuleBasedStateMachine):
             return
         self.driver.finish()
         for sequence in self.sequences:
-            sequence.paused = False
+            sequence.paused, sequence.allowance = False, ROOM
         self.driver.finish()
         self.driver.assert_as_if_alone(*self.sequences)
         self.driver.assert_all_given_back()

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from unittest.mock import patch
 
 import anyio
+import numpy as np
 from anyio.lowlevel import checkpoint
 
 from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.device import Landed
 from headrace.cache.block_pool import BLOCK_SIZE
-from headrace.sampler.rows import DRAW, NO_LOGPROBS, Samples, Scores
+from headrace.sampler.rows import DRAW, NO_LOGPROBS, Masks, Samples, Scores
 from headrace.sampler.settings import Settings
 from headrace.scheduler import Capacity
 from headrace.step import FED_BACK
@@ -32,6 +33,36 @@ class _Slot:
     prompt: tuple[int, ...]
     output: tuple[int, ...]
     last_token: int = 0
+
+
+class FakeGrammar:
+    """What it allows follows from every token it was given, so a stale mask changes the output."""
+
+    words, error = 4, None
+
+    def __init__(self, length):
+        self.length, self.tokens = length, ()
+
+    @property
+    def is_complete(self):
+        return len(self.tokens) == self.length
+
+    def copy(self):
+        return FakeGrammar(self.length)
+
+    def advance(self, token_id):
+        self.tokens += (token_id,)
+
+    def allowed(self, unwanted):
+        return [token for token in TOKENS[hash(self.tokens) % 5 :: 5] if token not in unwanted]
+
+
+def fake_masks(constraints):
+    allowed = np.zeros((len(constraints), 32 * FakeGrammar.words), bool)
+    for row, (_, grammar, unwanted) in zip(allowed, constraints, strict=True):
+        row[grammar.allowed(unwanted)] = True
+    bits = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+    return Masks([each.row for each in constraints], bits)
 
 
 class FakeModel:
@@ -61,15 +92,19 @@ class FakeModel:
                 contexts.append((cells, len(cells)))
         self._logits = [cells[:end] for cells, end in map(contexts.__getitem__, step.logit_tokens)]
 
-    def sample(self, step):
+    def sample(self, step, masks=None):
+        permitted = {
+            row: np.unpackbits(bits.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+            for row, bits in (zip(masks.rows, masks.bits, strict=True) if masks else ())
+        }
         for setup in step.setups:
             self._slots[setup.slot] = _Slot(setup.settings, (*setup.prompt,), (*setup.output,))
         token_ids, failed, scores = [], set(), {}
         for index, (row, cells) in enumerate(zip(step.rows, self._logits, strict=True)):
             assert row.position == len(cells)
-            token = row.target
+            token, slot = row.target, self._slots[row.slot]
             if token == DRAW:
-                token = self._draw(cells, self._slots[row.slot], row.ban_stop_tokens)
+                token = self._draw(cells, slot, row.ban_stop_tokens, permitted.get(index))
             if token == FAIL:
                 failed.add(index)
                 token = 0
@@ -80,16 +115,24 @@ class FakeModel:
 
     def run(self, step):
         self.forward(step)
-        return self.sample(step)
+        return self.sample(step, fake_masks(step.constraints) if step.constraints else None)
 
     def output_alone(self, sequence):
         """What the sequence should generate, worked out with no scheduler and no blocks."""
         prompt, output = tuple(sequence.tokens[: sequence.prompt_length]), []
         cells, slot = _cells_of(prompt), _Slot(sequence.settings, prompt, ())
-        while len(output) < sequence.max_tokens:
-            output.append(self._draw(cells, slot, len(output) < sequence.min_tokens))
-            if output[-1] in sequence.settings.stop_token_ids:
+        grammar, stops = (
+            sequence.grammar and sequence.grammar.copy(),
+            sequence.settings.stop_token_ids,
+        )
+        while len(output) < sequence.max_tokens and not (grammar and grammar.is_complete):
+            too_short = len(output) < sequence.min_tokens
+            permitted = grammar and grammar.allowed(stops if too_short else ())
+            output.append(self._draw(cells, slot, too_short, permitted))
+            if output[-1] in stops or output[-1] == FAIL:
                 break
+            if grammar:
+                grammar.advance(output[-1])
             _extend(cells, output[-1])
         return output
 
@@ -98,7 +141,7 @@ class FakeModel:
         cells = _cells_of(tokens)
         return [_scores(cells[:at], tokens[at], alternatives) for at in range(start, len(tokens))]
 
-    def _draw(self, cells, slot, ban_stop_tokens):
+    def _draw(self, cells, slot, ban_stop_tokens, permitted):
         settings = slot.settings
         token = self._scripted(tuple(token for token, _ in cells))
         if token is None:
@@ -106,6 +149,7 @@ class FakeModel:
             noise = settings.noise_key if settings.temperature else 0
             banned = settings.stop_token_ids if ban_stop_tokens else ()
             allowed = [token for token in TOKENS if token not in banned] if banned else TOKENS
+            allowed = allowed if permitted is None else permitted or [FAIL]
             token = allowed[hash((*cells, history, noise)) % len(allowed)]
         slot.last_token = 0 if token == FAIL else token
         slot.output += (slot.last_token,)
@@ -183,7 +227,9 @@ class FakeDevice:
 
     def enqueue_sample(self, step, masks=None):
         self.calls.append(("sample", step))
-        self._landings.append(Landed(self.model.sample(step), self._started, self._busy_until))
+        self._landings.append(
+            Landed(self.model.sample(step, masks), self._started, self._busy_until)
+        )
 
     async def receive(self):
         await checkpoint()

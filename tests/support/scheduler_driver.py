@@ -75,10 +75,10 @@ class Driver:
         return True
 
     def finish(self):
-        """Run until nothing can, and check that only paused sequences are left."""
+        """Run until nothing can, and check that only held sequences are left."""
         assert not self.advance(5000), "the scheduler goes round in circles"
         seated = [seat.sequence for seat in self.scheduler.running.values()]
-        assert all(sequence.paused for sequence in [*seated, *self.scheduler.waiting.values()])
+        assert all(sequence.is_held for sequence in [*seated, *self.scheduler.waiting.values()])
 
     def output(self, sequence):
         chunks = self._chunks[sequence.key]
@@ -97,8 +97,10 @@ class Driver:
             if self.ends[sequence.key] == "abort":
                 del wanted_output[len(output) :], wanted_scores[len(prompt_scores) :]
             else:
+                complete = sequence.grammar and len(output) == sequence.grammar.length
+                natural_end = "complete" if complete else "length"
                 stopped = not sequence.settings.stop_token_ids.isdisjoint(output)
-                assert self.ends[sequence.key] == ("stop" if stopped else "length")
+                assert self.ends[sequence.key] == ("stop" if stopped else natural_end)
             assert output == wanted_output
             assert prompt_scores == wanted_scores
             scores = [chunk.scores for chunk in self._chunks[sequence.key] if chunk.scores]
@@ -116,6 +118,8 @@ class Driver:
     def _check_accounts(self):
         """Exactly the blocks and slots of seats and of steps in flight are taken."""
         scheduler, pool = self.scheduler, self.scheduler.pool
+        for seat in scheduler.running.values():
+            assert seat.length - seat.sequence.prompt_length <= seat.sequence.allowance
         users = [*scheduler.running.values(), *(s for step in self.in_flight for s in step.spans)]
         assert pool.held == len({block for user in users for block in user.blocks})
         assert pool.held + pool.cached + pool.free == pool.total

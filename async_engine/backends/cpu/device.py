@@ -7,7 +7,7 @@ from headrace.backends.cpu.packing import Packer
 from headrace.backends.cpu.queue import NativeQueue
 from headrace.backends.cpu.recorder import Recorder, kv_block_bytes
 from headrace.backends.device import Landed
-from headrace.backends.host import host_capacity, usable_cores
+from headrace.backends.host import check_weights_fit, host_capacity, usable_cores
 from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
 from headrace.model.config import ModelConfig
@@ -34,6 +34,7 @@ class CpuDevice:
         traits = instruction_set, options.quantization, f"{threads} thread{'s' * (threads > 1)}"
         self.description = f"cpu ({', '.join(filter(None, traits))})"
 
+        check_weights_fit(config.parameters, 1 if options.quantization else 2)
         weights = load_weights(config, source, Packer(int8=options.quantization == "int8"))
         self.capacity = host_capacity(options, kv_block_bytes(config), config.max_positions)
         recorder = Recorder(config, self.capacity)
