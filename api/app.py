@@ -1,24 +1,27 @@
 """The aiohttp application: its routes, and how it listens."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import anyio
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from headrace.api import limits
+from headrace.api.access import Access, is_loopback
 from headrace.api.completions.routes import completion_routes
-from headrace.api.errors import ApiError, report
+from headrace.api.connections import Connection, Connections
+from headrace.api.gate import add_gate
+from headrace.api.logs import log
 from headrace.api.responses.routes import response_routes
 from headrace.api.served_model import ServedModel
 from headrace.api.tokenizer_routes import tokenizer_routes
 from headrace.api.wire import Json, json_response
 
 
-def build_app(served: ServedModel) -> web.Application:
+def build_app(served: ServedModel, access: Access, *, on_loopback: bool) -> web.Application:
     stopping = anyio.Event()
     # Two, so that one long text does not hold up the short ones. More would slow the model.
     tokenizing = ThreadPoolExecutor(2, "tokenizer-routes")
@@ -29,7 +32,8 @@ def build_app(served: ServedModel) -> web.Application:
     async def end_threads(_: web.Application) -> None:
         tokenizing.shutdown(wait=False, cancel_futures=True)
 
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=limits.MAX_BODY_BYTES)
+    app = web.Application()
+    add_gate(app, access, on_loopback=on_loopback)
     app.on_shutdown.append(announce_stop)
     app.on_cleanup.append(end_threads)
     app.add_routes(
@@ -46,38 +50,48 @@ def build_app(served: ServedModel) -> web.Application:
 
 
 @asynccontextmanager
-async def listening(served: ServedModel, host: str, port: int) -> AsyncIterator[str]:
+async def listening(
+    served: ServedModel,
+    host: str,
+    port: int,
+    access: Access | None = None,
+    connections: Connections | None = None,
+) -> AsyncIterator[str]:
     """Serve for the length of the block, and give the URL that was bound."""
-    runner = web.AppRunner(
-        build_app(served),
-        # A disconnect then cancels the handler, which leaves its streams and so aborts them.
-        handler_cancellation=True,
-        access_log=None,
-        shutdown_timeout=limits.FLUSH_SECONDS,
-    )
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, host, port, backlog=limits.LISTEN_BACKLOG).start()
-        address, port = runner.addresses[0][:2]
+    access = access or Access()
+    connections = connections or Connections(served.limits)
+
+    def accept() -> Connection:
+        return Connection(connections, http)
+
+    async with AsyncExitStack() as stack:
+        listener = await asyncio.get_running_loop().create_server(
+            accept, host, port, backlog=limits.LISTEN_BACKLOG, start_serving=False
+        )
+        addresses = [socket.getsockname()[:2] for socket in listener.sockets]
+        on_loopback = all(is_loopback(address) for address, _ in addresses)
+        if not on_loopback and access.api_key is None:
+            log.warning(f"anyone who can reach {host} can use this server: set --api-key")
+        runner = web.AppRunner(
+            build_app(served, access, on_loopback=on_loopback),
+            # A disconnect then cancels the handler, which leaves its streams and so aborts them.
+            handler_cancellation=True,
+            access_log=None,
+            auto_decompress=False,
+            keepalive_timeout=served.limits.idle_seconds,
+            shutdown_timeout=limits.FLUSH_SECONDS,
+        )
+        await runner.setup()
+        assert runner.server, "it has been set up"
+        http: web.Server = runner.server
+        stack.callback(asyncio.create_task(connections.watch()).cancel)
+        stack.push_async_callback(connections.close)
+        stack.push_async_callback(runner.cleanup)
+        # First of all, so that no connection arrives while the others are being closed.
+        stack.callback(listener.close)
+        await listener.start_serving()
+        address, port = addresses[0]
         yield f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-    finally:
-        await runner.cleanup()
-
-
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    headers = {}
-    try:
-        return await handler(request)
-    except web.HTTPError as refusal:
-        error = ApiError(refusal.status, f"{request.method} {request.path}: {refusal.text}")
-        if "Allow" in refusal.headers:
-            headers["Allow"] = refusal.headers["Allow"]
-    except web.RequestPayloadError:
-        error = ApiError(400, "the body does not match its Content-Encoding or length")
-    except Exception as failure:
-        error = report(failure)
-    return json_response({"error": error.to_json()}, status=error.status, headers=headers)
 
 
 async def _health(served: ServedModel, _: web.Request) -> web.Response:

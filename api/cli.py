@@ -1,19 +1,25 @@
 """The `headrace` command."""
 
 import argparse
-import re
+import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import cast, get_args
 
 import anyio
 
+from headrace.api.access import Access
+from headrace.api.flags import byte_size, port_number
+from headrace.api.limits import Limits
 from headrace.api.logs import configure_logs
 from headrace.api.responses.settings import ResponseSettings
-from headrace.api.serve import serve
+from headrace.api.serve import serve, within_open_file_limit
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import add_chat_flags, chat
 from headrace.options import Dtype, EngineKeywords, LoadFormat
+
+_EXIT_SECONDS = 5.0
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -22,12 +28,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _serve(flags: argparse.Namespace) -> int:
-    served = ServedModel(flags.served_model_name or flags.model, ResponseSettings.from_flags(flags))
+    limits = within_open_file_limit(Limits.from_flags(flags))
+    name = flags.served_model_name or flags.model
+    served = ServedModel(name, ResponseSettings.from_flags(flags), limits)
     options = {key: getattr(flags, key) for key in EngineKeywords.__annotations__ if key in flags}
     configure_logs()
-    return anyio.run(
-        serve, flags.model, served, flags.host, flags.port, cast(EngineKeywords, options)
+    access = Access.from_flags(flags)
+    exit_code = anyio.run(
+        serve, flags.model, served, flags.host, flags.port, access, cast(EngineKeywords, options)
     )
+    # Python waits for its worker threads before it exits, and one may never return.
+    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [exit_code])
+    last_resort.daemon = True
+    last_resort.start()
+    return exit_code
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -39,6 +53,8 @@ def build_parser() -> argparse.ArgumentParser:
     command = commands.add_parser("serve", help=summary, description=summary)
     _add_server_flags(command)
     _add_engine_flags(command)
+    Access.add_flags(command)
+    Limits.add_flags(command)
     ResponseSettings.add_flags(command)
     command.set_defaults(run=_serve)
     summary = "talk to a running server from the terminal"
@@ -141,19 +157,3 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="threads of the native CPU kernels (default: one for each core this process may use)",
     )
-
-
-def port_number(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
-
-
-def byte_size(text: str) -> int:
-    """KB, MB, GB and TB are powers of 1000. KiB and a bare K are powers of 1024."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(ib|b)?|b)?", text.lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB or 4GB")
-    number, prefix, unit = match.groups()
-    base = 1000 if unit == "b" else 1024
-    return int(float(number) * base ** " kmgt".index(prefix or " "))

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from headrace import EngineError, GenerationError, InvalidRequest
-from headrace.api.logs import log
+from headrace import EngineError, GenerationError, InvalidRequest, OverloadedError
+from headrace.api.logs import log, without_message
+
+RETRY_AFTER = "1"
+"""In seconds. A place frees up whenever a request ends, so a longer wait gains nothing."""
 
 
 class ApiError(Exception):
@@ -18,11 +21,17 @@ class ApiError(Exception):
 
     def to_json(self) -> dict[str, str | None]:
         return {
-            "message": str(self),
+            # It may quote a header or a path, whose bytes need not be text.
+            "message": str(self).encode(errors="replace").decode(),
             "type": "invalid_request_error" if self.status < 500 else "server_error",
             "param": self.param,
             "code": self.code,
         }
+
+
+def overloaded(limit: str, *, status: int = 429, param: str | None = None) -> ApiError:
+    message = f"{limit}: retry when one has ended"
+    return ApiError(status, message, param=param, code="server_is_overloaded")
 
 
 def report(failure: Exception) -> ApiError:
@@ -32,12 +41,14 @@ def report(failure: Exception) -> ApiError:
             error = failure
         case InvalidRequest():
             error = ApiError(400, str(failure), param=failure.param, code="invalid_value")
+        case OverloadedError():
+            error = ApiError(429, str(failure), code="server_is_overloaded")
         case EngineError():
             error = ApiError(503, str(failure), code="engine_unavailable")
         case GenerationError():
             error = ApiError(500, str(failure), code="generation_failed")
         case _:
-            log.error("unexpected error", exc_info=failure)
+            log.error("unexpected error", exception=without_message(failure))
             error = ApiError(500, "internal error: see the server's log", code="internal_error")
     # Not the message, which may quote the request.
     log.warning("request failed", status=error.status, code=error.code, param=error.param)

@@ -1,10 +1,15 @@
 """What the server prints: log lines and start-up progress, all on stderr."""
 
+import logging
+import re
 import sys
 import time
+import traceback
 from typing import NoReturn
 
 import structlog
+from aiohttp.http import HttpProcessingError
+from structlog.typing import EventDict
 from tqdm import tqdm
 
 from headrace import Progress
@@ -17,6 +22,7 @@ log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 def configure_logs() -> None:
     structlog.configure(
         processors=[
+            _add_request_id,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.dev.ConsoleRenderer(
@@ -29,6 +35,39 @@ def configure_logs() -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
+    for name in ("aiohttp", "asyncio"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_WithoutClientText(logging.WARNING)], False
+
+
+def without_message(error: BaseException) -> str:
+    """Where it was raised, and its type. Its message may quote a request."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
+    return "\n".join(
+        [*(without_message(cause) for cause in causes if cause), frames + type(error).__name__]
+    )
+
+
+def _add_request_id(_: object, __: str, event: EventDict) -> EventDict:
+    event.update(structlog.contextvars.get_contextvars())
+    return event
+
+
+class _WithoutClientText(logging.Handler):
+    """aiohttp quotes malformed requests and offered protocols, which hold prompts and keys.
+
+    It does so in a record's arguments and exception, and asyncio below a record's first line.
+    """
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        template = str(record.msg).partition("\n")[0].partition("(")[0]
+        if isinstance(error, HttpProcessingError):
+            log.warning("malformed HTTP", kind=type(error).__name__)
+        else:
+            details = {"exception": without_message(error)} if error else {}
+            log.warning(re.sub("%[rsd]", "_", template), logger=record.name, **details)
 
 
 class ProgressBars:

@@ -3,17 +3,22 @@
 import asyncio
 import gc
 import os
+import resource
 import signal
 import sys
 import time
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import anyio
 import anyio.to_thread
 
 from headrace import LoadError
+from headrace.api.access import Access
 from headrace.api.app import listening
+from headrace.api.connections import Connections
+from headrace.api.limits import LISTEN_BACKLOG, Limits
 from headrace.api.logs import ProgressBars, ProgressLines, log
 from headrace.api.served_model import ServedModel
 from headrace.options import EngineKeywords
@@ -21,18 +26,38 @@ from headrace.options import EngineKeywords
 if TYPE_CHECKING:
     from headrace import AsyncEngine
 
+_OWN_FILES = 256
+"""For the model's files, pipes to helper processes, and connections that are being refused."""
+_DRAIN_POLL_SECONDS = 0.02
+
+
+def within_open_file_limit(limits: Limits) -> Limits:
+    """Raise the process's limit, often 1,024. Where it cannot rise enough, take fewer clients."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = limits.max_connections + _OWN_FILES + LISTEN_BACKLOG
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return limits
+    with suppress(ValueError, OSError):  # The system may allow less than the hard limit says.
+        raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+        soft = raised
+    room = max(soft - _OWN_FILES, soft // 2)
+    return replace(limits, max_connections=min(limits.max_connections, room))
+
 
 async def serve(
-    model: str, served: ServedModel, host: str, port: int, options: EngineKeywords
+    model: str, served: ServedModel, host: str, port: int, access: Access, options: EngineKeywords
 ) -> int:
     """Serve until a signal or a failure, and return the exit code."""
     started = time.monotonic()
     stop = anyio.Event()
+    connections = Connections(served.limits)
 
     def on_signal(number: int) -> None:
         if stop.is_set() or not served.ready:
             # A second signal, or no stream to end. A download or an import cannot be interrupted.
             os._exit(128 + number)
+        served.is_draining = True
         stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -41,11 +66,13 @@ async def serve(
     # The engine closes first, so that open streams report their end while they are connected.
     async with AsyncExitStack() as stack:
         try:
-            url = await stack.enter_async_context(listening(served, host, port))
+            url = await stack.enter_async_context(
+                listening(served, host, port, access, connections)
+            )
         except OSError as error:
             log.error(f"cannot listen on {host}:{port}, try another --port or --host: {error}")
             return 1
-        log.info("listening", url=url, model=model)
+        log.info("listening", url=url, model=model, max_connections=served.limits.max_connections)
         try:
             engine = await _load(stack, model, options)
         except LoadError as error:
@@ -53,6 +80,8 @@ async def serve(
             return 1
         # Torch and transformers leave a large heap that every full collection would walk.
         gc.freeze()
+        # A step of 256 streams allocates a few thousand short-lived containers.
+        gc.set_threshold(10_000)
         served.attach(engine)
         log.info(
             "ready",
@@ -61,7 +90,7 @@ async def serve(
             context_length=engine.context_length,
             seconds=round(time.monotonic() - started, 1),
         )
-        return await _wait_for_end(engine, stop)
+        return await _wait_for_end(served, connections, stop)
 
 
 async def _load(stack: AsyncExitStack, model: str, options: EngineKeywords) -> "AsyncEngine":
@@ -81,18 +110,23 @@ def _import_engine() -> "type[AsyncEngine]":
     return AsyncEngine
 
 
-async def _wait_for_end(engine: "AsyncEngine", stop: anyio.Event) -> int:
+async def _wait_for_end(served: ServedModel, connections: Connections, stop: anyio.Event) -> int:
     exit_code = 0
 
     async def stop_on_failure() -> None:
         nonlocal exit_code
-        log.error("the engine failed", exc_info=await engine.wait_failed())
+        log.error("the engine failed", exc_info=await served.engine.wait_failed())
         exit_code = 1
-        stop.set()
+        tasks.cancel_scope.cancel()
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(stop_on_failure)
         await stop.wait()
+        grace_seconds = served.limits.grace_seconds
+        log.info("draining", streams=served.open_streams, grace_seconds=grace_seconds)
+        with anyio.move_on_after(grace_seconds):
+            while served.open_streams or connections.have_unsent_bytes:
+                await anyio.sleep(_DRAIN_POLL_SECONDS)
         tasks.cancel_scope.cancel()
-    log.info("stopping")
+    log.info("stopping", streams=served.open_streams)
     return exit_code

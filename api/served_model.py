@@ -5,8 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from headrace import EngineError, SamplingParams
+from headrace import EngineError, SamplingParams, Usage
+from headrace.api.connections import current_connection
 from headrace.api.errors import ApiError
+from headrace.api.limits import Limits
 from headrace.api.logs import log
 from headrace.api.responses.settings import ResponseSettings
 from headrace.api.wire import Json
@@ -20,9 +22,15 @@ if TYPE_CHECKING:
 class ServedModel:
     """A model's public name and, once it has loaded, its engine."""
 
-    def __init__(self, name: str, responses: ResponseSettings | None = None) -> None:
+    def __init__(
+        self, name: str, responses: ResponseSettings | None = None, limits: Limits | None = None
+    ) -> None:
         self.name = name
         self.responses = responses or ResponseSettings()
+        self.limits = limits or Limits()
+        self.is_draining = False
+        """Once set, open streams go on and no new one starts."""
+        self.open_streams = 0
         self.created = int(time.time())
         self._engine: AsyncEngine | None = None
 
@@ -31,7 +39,7 @@ class ServedModel:
 
     @property
     def ready(self) -> bool:
-        return self._engine is not None and self._engine.ready
+        return self._engine is not None and self._engine.ready and not self.is_draining
 
     @property
     def engine(self) -> "AsyncEngine":
@@ -44,6 +52,10 @@ class ServedModel:
         """Without a tokenizer there is no text, so the ids are the answer."""
         return {"return_token_ids": self.engine.tokenizer is None}
 
+    def check_admitting(self) -> None:
+        if self.is_draining:
+            raise EngineError("the server is stopping")
+
     def check_name(self, requested: str | None) -> None:
         if requested not in (None, self.name):
             message = f"this server has only the model {self.name!r}"
@@ -54,17 +66,30 @@ class ServedModel:
         self, request_id: str, prompt: "Prompt", params: SamplingParams, window: int | None = None
     ) -> AsyncIterator["Stream"]:
         """Run one engine request, and log its size however it ends."""
+        self.check_admitting()
+        self.limits.check(prompt, params)
         started = time.monotonic()
-        async with self.engine.stream(prompt, params, window=window) as stream:
-            try:
-                yield stream
-            finally:
-                usage = stream.usage
-                log.info(
-                    "request ended",
-                    id=request_id,
-                    prompt_tokens=usage.prompt_tokens,
-                    cached_tokens=usage.cached_tokens,
-                    output_tokens=usage.completion_tokens,
-                    seconds=round(time.monotonic() - started, 3),
-                )
+        connection = current_connection.get()
+        on_stall = connection.on_stall if connection else set()
+        self.open_streams += 1
+        try:
+            async with self.engine.stream(prompt, params, window=window) as stream:
+                on_stall.add(stream._fail)
+                try:
+                    yield stream
+                finally:
+                    on_stall.discard(stream._fail)
+                    _log_ending(request_id, stream.usage, time.monotonic() - started)
+        finally:
+            self.open_streams -= 1
+
+
+def _log_ending(request_id: str, usage: Usage, seconds: float) -> None:
+    log.info(
+        "request ended",
+        id=request_id,
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        output_tokens=usage.completion_tokens,
+        seconds=round(seconds, 3),
+    )

@@ -10,11 +10,12 @@ import msgspec
 from aiohttp import web
 
 from headrace import InvalidRequest
+from headrace.api.bodies import read_body
 from headrace.api.conversation import parse_chat
 from headrace.api.errors import ApiError
 from headrace.api.logprobs import spelled
 from headrace.api.served_model import ServedModel
-from headrace.api.wire import Json, convert, json_response, parse_body
+from headrace.api.wire import Json, convert, json_response
 from headrace.sampler.validation import check_token_ids
 
 if TYPE_CHECKING:
@@ -40,18 +41,18 @@ class _Detokenize(msgspec.Struct):
 def tokenizer_routes(served: ServedModel, workers: Executor) -> list[web.RouteDef]:
     """An executor, because its bound also holds for work whose client has left."""
     return [
-        web.post("/tokenize", partial(_answer, workers, partial(_tokenize, served))),
-        web.post("/detokenize", partial(_answer, workers, partial(_detokenize, served))),
+        web.post("/tokenize", partial(_answer, served, workers, partial(_tokenize, served))),
+        web.post("/detokenize", partial(_answer, served, workers, partial(_detokenize, served))),
         web.get("/tokenizer_info", partial(_info, served)),
     ]
 
 
 async def _answer(
-    workers: Executor, work: Callable[[Json], Json], request: web.Request
+    served: ServedModel, workers: Executor, work: Callable[[Json], Json], request: web.Request
 ) -> web.Response:
-    data = await request.clone(client_max_size=MAX_BODY_BYTES).read()
+    body = await read_body(request, served.limits, MAX_BODY_BYTES)
     loop = asyncio.get_running_loop()
-    return json_response(await loop.run_in_executor(workers, lambda: work(parse_body(data))))
+    return json_response(await loop.run_in_executor(workers, work, body))
 
 
 def _tokenize(served: ServedModel, body: Json) -> Json:

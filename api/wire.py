@@ -21,6 +21,8 @@ T = TypeVar("T")
 encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(Json).decode
 _NOT_JSON = object()
+_MAX_LENIENT_BYTES = 2**20
+"""The second reading is slow, and only serves to name a field."""
 
 
 def new_id(prefix: str) -> str:
@@ -35,7 +37,7 @@ def json_response(
     )
 
 
-def parse_body(data: bytes | str) -> Json:
+def parse_body(data: bytes | bytearray | str) -> Json:
     """The fields of a JSON object. A null field is left out, since it means unset."""
     try:
         body = _decode_object(data)
@@ -73,9 +75,12 @@ def refuse_unsupported(body: Json, unsupported: Unsupported) -> None:
             raise ApiError(400, message, param=path, code="unsupported_parameter")
 
 
-def _parse_leniently(data: bytes | str) -> Json:
+def _parse_leniently(data: bytes | bytearray | str) -> Json:
     """Python clients write NaN and the like. Mark such fields, so `convert` can name them."""
-    body = json.loads(data)
+    if len(data) > _MAX_LENIENT_BYTES:
+        raise ValueError("too long to read again")
+    # Decoded here, or `json` would take UTF-16, whose shape has not been checked.
+    body = json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", "surrogatepass"))
     if not isinstance(body, dict) or not _is_strict_json(list(body)):
         raise ValueError("not an object")
     return {name: value if _is_strict_json(value) else _NOT_JSON for name, value in body.items()}

@@ -4,13 +4,14 @@ from functools import partial
 
 from aiohttp import web
 
+from headrace.api.bodies import read_body
 from headrace.api.completions.chat_choices import ChatChoices
 from headrace.api.completions.chat_request import parse_chat_request
 from headrace.api.completions.runner import complete
 from headrace.api.completions.text_choices import TextChoices
 from headrace.api.completions.text_request import parse_text_request
 from headrace.api.served_model import ServedModel
-from headrace.api.wire import new_id, parse_body
+from headrace.api.wire import new_id
 
 
 def completion_routes(served: ServedModel) -> list[web.RouteDef]:
@@ -21,13 +22,13 @@ def completion_routes(served: ServedModel) -> list[web.RouteDef]:
 
 
 async def _complete_text(served: ServedModel, http_request: web.Request) -> web.StreamResponse:
-    body = parse_body(await http_request.read())
-    request = parse_text_request(served.request_defaults | body)
+    body = await read_body(http_request, served.limits)
+    request = parse_text_request(served.request_defaults | body, served.limits.max_choices)
     choices = partial(TextChoices, request, served.engine.tokenizer)
     return await complete(served, http_request, new_id("cmpl-"), request, choices)
 
 
 async def _complete_chat(served: ServedModel, http_request: web.Request) -> web.StreamResponse:
-    request = parse_chat_request(parse_body(await http_request.read()))
+    request = parse_chat_request(await read_body(http_request, served.limits))
     choices = partial(ChatChoices, request)
     return await complete(served, http_request, new_id("chatcmpl-"), request, choices)

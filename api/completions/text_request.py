@@ -27,17 +27,17 @@ class TextRequest(CompletionRequest):
     """As the client set it. `params` may ask for more, to serve `echo`."""
 
 
-def parse_text_request(body: Json) -> TextRequest:
+def parse_text_request(body: Json, max_choices: int = limits.MAX_COMPLETION_CHOICES) -> TextRequest:
     fields = convert(body, _Fields)
     refuse_unsupported(body, _UNSUPPORTED)
     asked = params = sampling_params(body)
     if fields.echo and asked.logprobs is not None:
         params = replace(asked, prompt_logprobs=max(asked.logprobs, asked.prompt_logprobs or 0))
     prompts = _as_batch(fields.prompt)
-    if len(prompts) * params.n > limits.MAX_COMPLETION_CHOICES:
+    if len(prompts) * params.n > max_choices:
         raise InvalidRequest(
             f"prompt holds {len(prompts)} prompts and n is {params.n}, "
-            f"but the limit is {limits.MAX_COMPLETION_CHOICES} choices in all",
+            f"but the limit is {max_choices} choices in all",
             "prompt",
         )
     wire_names = sampling_wire_names(body)

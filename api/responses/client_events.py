@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from headrace import InvalidRequest
+from headrace.api.bodies import read_message
 from headrace.api.errors import ApiError
 from headrace.api.responses.events import Send, follow
 from headrace.api.responses.lanes import Job, Lane, Lanes
@@ -16,7 +17,7 @@ from headrace.api.responses.response import Control
 from headrace.api.responses.service import Service
 from headrace.api.responses.settings import Supersede
 from headrace.api.responses.store import Scope
-from headrace.api.wire import Json, convert, parse_body
+from headrace.api.wire import Json, convert
 
 _STREAM_ID = re.compile(r"[A-Za-z0-9_.-]{1,256}")
 
@@ -60,7 +61,7 @@ class ClientEvents:
     async def handle(self, data: str | bytes) -> None:
         lane = None
         try:
-            body = parse_body(data)
+            body = await read_message(data, self._service.limits)
             lane = _lane_of(body)
             match body.get("type"):
                 case "response.create":

@@ -9,12 +9,13 @@ from aiohttp import web
 from msgspec import Meta
 
 from headrace import InvalidRequest
+from headrace.api.bodies import read_body
 from headrace.api.responses.events import follow
 from headrace.api.responses.response import Response
 from headrace.api.responses.service import Service
 from headrace.api.responses.store import Scope
 from headrace.api.sse import EventStream
-from headrace.api.wire import Json, convert, json_response, parse_body, refuse_unsupported
+from headrace.api.wire import Json, convert, json_response, refuse_unsupported
 
 _SOCKET_ONLY = {"window": [], "supersede": ["none"]}
 
@@ -24,7 +25,7 @@ class _Delivery(msgspec.Struct):
 
 
 async def create(service: Service, request: web.Request) -> web.StreamResponse:
-    body = parse_body(await request.read())
+    body = await read_body(request, service.limits)
     is_streamed = convert(body, _Delivery).stream
     refuse_unsupported(body, _SOCKET_ONLY)
     scope = Scope()

@@ -1,14 +1,14 @@
 """The responses of one socket: in turn within a lane, side by side across lanes."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
-from headrace.api import limits
-from headrace.api.errors import ApiError, report
+from headrace.api.errors import overloaded, report
+from headrace.api.limits import Limits
 from headrace.api.responses.events import Send
 from headrace.api.wire import Json
 
@@ -31,34 +31,45 @@ class Job(NamedTuple):
 class Lanes:
     """A lane has a queue and a task only while it has work. Its first job is the running one."""
 
-    def __init__(self, tasks: TaskGroup, sender: Callable[[Lane], Send]) -> None:
+    def __init__(self, tasks: TaskGroup, sender: Callable[[Lane], Send], limits: Limits) -> None:
+        self._limits = limits
         self._tasks = tasks
         self._sender = sender
         self._queues: dict[Lane, deque[Job]] = {}
-        self._ended: deque[tuple[str, Lane]] = deque(maxlen=REMEMBERED_ENDINGS)
+        self._uncancelled: dict[Lane, deque[Job]] = {}
+        """The end of each queue, so that a run of cancels visits each job once."""
+        self._unfinished: dict[str, list[Lane]] = {}
+        """By response id. A response can be resumed in several lanes at once."""
+        self._ended: OrderedDict[str, Lane] = OrderedDict()
+        self._held_jobs = self._held_bytes = 0
         self._lane_emptied = anyio.Event()
 
     def submit(self, lane: Lane, job: Job) -> None:
-        self._check_room(job.request_bytes)
+        self._check_room(lane, job.request_bytes)
         if lane not in self._queues:
             self._queues[lane] = deque()
             self._tasks.start_soon(self._run_lane, lane)
         self._queues[lane].append(job)
+        self._uncancelled.setdefault(lane, deque()).append(job)
+        self._unfinished.setdefault(job.response_id, []).append(lane)
+        self._held_jobs += 1
+        self._held_bytes += job.request_bytes
 
     def cancel_lane(self, lane: Lane) -> None:
-        for job in self._queues.get(lane, ()):
+        for job in self._uncancelled.pop(lane, ()):
             job.cancel()
 
     def cancel_all(self) -> None:
-        for job in self._jobs():
-            job.cancel()
+        for lane in list(self._uncancelled):
+            self.cancel_lane(lane)
 
     def knows(self, response_id: str) -> bool:
-        return response_id in self._lanes_by_id()
+        return response_id in self._unfinished or response_id in self._ended
 
     async def send_beside(self, response_id: str, event: Json) -> None:
         """On that response's lane, or else on the default one."""
-        await self._sender(self._lanes_by_id().get(response_id))(event)
+        lanes = self._unfinished.get(response_id)
+        await self._sender(lanes[-1] if lanes else self._ended.get(response_id))(event)
 
     async def wait_idle(self) -> None:
         while self._queues:
@@ -77,24 +88,32 @@ class Lanes:
             except Exception as refusal:
                 # Refused in its turn, so a client cannot take it for the end of an earlier one.
                 await self.send_error(lane, refusal)
-            self._ended.append((queue.popleft().response_id, lane))
+            self._retire(lane, queue.popleft())
         del self._queues[lane]
+        self._uncancelled.pop(lane, None)
         self._lane_emptied.set()
         self._lane_emptied = anyio.Event()
 
-    def _lanes_by_id(self) -> dict[str, Lane]:
-        queued = {job.response_id: lane for lane, queue in self._queues.items() for job in queue}
-        return dict(self._ended) | queued
+    def _retire(self, lane: Lane, job: Job) -> None:
+        self._held_jobs -= 1
+        self._held_bytes -= job.request_bytes
+        if (uncancelled := self._uncancelled.get(lane)) and uncancelled[0] is job:
+            uncancelled.popleft()
+        self._unfinished[job.response_id].remove(lane)
+        if not self._unfinished[job.response_id]:
+            del self._unfinished[job.response_id]
+        self._ended[job.response_id] = lane
+        if len(self._ended) > REMEMBERED_ENDINGS:
+            self._ended.popitem(last=False)
 
-    def _jobs(self) -> list[Job]:
-        return [job for queue in self._queues.values() for job in queue]
-
-    def _check_room(self, request_bytes: int) -> None:
-        jobs = self._jobs()
-        held_bytes = request_bytes + sum(job.request_bytes for job in jobs)
-        if len(jobs) >= limits.MAX_SOCKET_RESPONSES or held_bytes > limits.MAX_SOCKET_BYTES:
-            message = (
-                f"a socket holds at most {limits.MAX_SOCKET_RESPONSES} unfinished responses and "
-                f"{limits.MAX_SOCKET_BYTES >> 20} MiB of their requests: retry when one has ended"
-            )
-            raise ApiError(429, message, code="server_is_overloaded")
+    def _check_room(self, lane: Lane, request_bytes: int) -> None:
+        limits = self._limits
+        if self._held_jobs >= limits.max_socket_responses:
+            limit = f"{limits.max_socket_responses} unfinished responses"
+        elif self._held_bytes + request_bytes > limits.max_socket_bytes:
+            limit = f"{limits.max_socket_bytes} bytes of unfinished requests"
+        elif lane not in self._queues and len(self._queues) >= limits.max_socket_lanes:
+            limit = f"{limits.max_socket_lanes} busy lanes"
+        else:
+            return
+        raise overloaded(f"a socket holds at most {limit}")

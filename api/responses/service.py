@@ -1,11 +1,14 @@
 """What both transports share: the store, and the responses that outlive their connection."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import anyio
 
 from headrace.api import limits
-from headrace.api.errors import ApiError
+from headrace.api.connections import current_connection
+from headrace.api.errors import overloaded
 from headrace.api.responses.events import Send, follow
 from headrace.api.responses.response import Response
 from headrace.api.responses.run import ResponseRun
@@ -17,10 +20,24 @@ from headrace.api.wire import Json
 class Service:
     def __init__(self, served: ServedModel, stopping: anyio.Event) -> None:
         self.settings = served.responses
+        self.limits = served.limits
         self.stopping = stopping
         self.store = Store(self.settings.store_bytes, self.settings.store_seconds)
         self._served = served
         self._background: dict[asyncio.Task[None], ResponseRun] = {}
+        self._sockets = 0
+
+    @contextmanager
+    def place_for_socket(self) -> Iterator[None]:
+        self._served.check_admitting()
+        if self._sockets >= self.limits.max_sockets:
+            limit = f"the server holds at most {self.limits.max_sockets} websockets"
+            raise overloaded(limit, status=503)
+        self._sockets += 1
+        try:
+            yield
+        finally:
+            self._sockets -= 1
 
     def new_run(self, scope: Scope, body: Json) -> ResponseRun:
         return ResponseRun(self._served, self.store, scope, body)
@@ -35,14 +52,11 @@ class Service:
         return response
 
     async def _detach(self, run: ResponseRun) -> Response:
+        most, runs = self.settings.max_background, self._background.values()
         # A task outlasts its response by a moment, in which the next in its lane may begin.
-        unfinished = sum(not other.has_ended for other in self._background.values())
-        if unfinished >= self.settings.max_background:
-            message = (
-                f"the server runs at most {self.settings.max_background} background responses: "
-                "retry when one has ended"
-            )
-            raise ApiError(429, message, param="background", code="server_is_overloaded")
+        if len(runs) >= most and sum(not other.has_ended for other in runs) >= most:
+            limit = f"the server runs at most {most} background responses"
+            raise overloaded(limit, param="background")
         accepted: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
         task = asyncio.create_task(self._run_detached(run, accepted))
         self._background[task] = run
@@ -58,6 +72,7 @@ class Service:
             if not accepted.done():
                 accepted.set_result(response)
 
+        current_connection.set(None)  # It does not wait for a reader, so none can stall it.
         run.on_accepted = on_accepted
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._cancel_when_overdue, run)

@@ -1,9 +1,10 @@
 """What an operator may set about responses."""
 
 import argparse
-import math
 from dataclasses import dataclass, fields
 from typing import Literal, Self, get_args
+
+from headrace.api.flags import byte_size, count, seconds
 
 Supersede = Literal["none", "lane", "socket"]
 
@@ -27,10 +28,10 @@ class ResponseSettings:
             help="what a new response on a socket cancels first (default: %(default)s)",
         )
         for name, kind, meaning in (
-            ("store_bytes", _count, "memory for ended responses"),
-            ("store_seconds", _seconds, "how long an unused response is kept"),
-            ("max_background", _count, "most background responses unfinished at once"),
-            ("ping_seconds", _seconds, "time between websocket pings"),
+            ("store_bytes", byte_size, "memory for ended responses"),
+            ("store_seconds", seconds, "how long an unused response is kept"),
+            ("max_background", count, "most background responses unfinished at once"),
+            ("ping_seconds", seconds, "time between websocket pings"),
         ):
             group.add_argument(
                 "--" + name.replace("_", "-"),
@@ -43,18 +44,3 @@ class ResponseSettings:
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> Self:
         return cls(**{field.name: getattr(flags, field.name) for field in fields(cls)})
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

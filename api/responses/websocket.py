@@ -5,8 +5,9 @@ from functools import partial
 
 import anyio
 from aiohttp import WSCloseCode, WSMsgType, web
+from anyio.lowlevel import checkpoint
 
-from headrace.api import limits
+from headrace.api.access import socket_protocols
 from headrace.api.responses.client_events import ClientEvents
 from headrace.api.responses.events import Send
 from headrace.api.responses.lanes import Lane, Lanes
@@ -14,25 +15,40 @@ from headrace.api.responses.service import Service
 from headrace.api.responses.store import Scope
 from headrace.api.wire import Json, encode
 
+_MESSAGES_PER_TURN = 64
+"""Receiving does not yield while messages are buffered, and other streams must keep their pace."""
+
 
 async def serve_websocket(service: Service, request: web.Request) -> web.WebSocketResponse:
-    # Compressing a frame costs more than making it.
-    socket = web.WebSocketResponse(max_msg_size=limits.MAX_BODY_BYTES, compress=False)
-    await socket.prepare(request)
+    socket = web.WebSocketResponse(
+        max_msg_size=service.limits.max_body_bytes,
+        protocols=socket_protocols(request),
+        compress=False,  # Compressing a frame costs more than making it.
+    )
+    with service.place_for_socket():
+        await socket.prepare(request)
+        await _converse(service, socket)
+    return socket
+
+
+async def _converse(service: Service, socket: web.WebSocketResponse) -> None:
+    received = 0
     scope = Scope()
     try:
         async with anyio.create_task_group() as tasks:
-            lanes = Lanes(tasks, partial(_sender, socket))
+            lanes = Lanes(tasks, partial(_sender, socket), service.limits)
             client_events = ClientEvents(service, scope, lanes)
             tasks.start_soon(_close_when_stopping, socket, lanes, service.stopping)
             tasks.start_soon(_keep_alive, socket, service.settings.ping_seconds)
             async for message in socket:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     await client_events.handle(message.data)
+                received += 1
+                if received % _MESSAGES_PER_TURN == 0:
+                    await checkpoint()
             tasks.cancel_scope.cancel()
     finally:
         service.store.leave(scope)
-    return socket
 
 
 def _sender(socket: web.WebSocketResponse, lane: Lane) -> Send:

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import anyio
 
+from headrace.api.access import add_key_flag
 from headrace.api.terminal.conversation import ChatError, Conversation
 from headrace.api.terminal.screen import Screen
 
@@ -22,6 +23,7 @@ def add_chat_flags(command: argparse.ArgumentParser) -> None:
         default="http://127.0.0.1:8000",
         help="where `headrace serve` is listening (default: %(default)s)",
     )
+    add_key_flag(command, "the server's key")
     flag("--system", metavar="TEXT", help="the system message")
     flag("--temperature", type=float, help="0 is greedy (default: the model's own)")
     flag("--max-tokens", type=int, metavar="N", help="most tokens in one reply")
@@ -44,7 +46,7 @@ def chat(flags: argparse.Namespace) -> int:
         "truncation": "auto",
     }
     screen = Screen()
-    conversation = Conversation(flags.url, settings, screen)
+    conversation = Conversation(flags.url, settings, screen, flags.api_key)
     try:
         model = anyio.run(conversation.model_name)
     except ChatError as error:

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 
+from headrace.api.access import KEY_VARIABLE
 from headrace.api.terminal.screen import Screen
 from headrace.api.wire import Json
 
@@ -22,7 +23,8 @@ class Conversation:
     Nobody would answer pings while the user types, and this way the server may restart meanwhile.
     """
 
-    def __init__(self, url: str, settings: Json, screen: Screen) -> None:
+    def __init__(self, url: str, settings: Json, screen: Screen, api_key: str | None) -> None:
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._url = url
         self._settings = settings
         self._screen = screen
@@ -34,6 +36,9 @@ class Conversation:
 
     async def model_name(self) -> str:
         async with self._session() as session, session.get(f"{self._url}/v1/models") as reply:
+            if reply.status == 401:
+                advice = f"give the right one with --api-key or {KEY_VARIABLE}"
+                raise ChatError(f"the server at {self._url} needs an API key: {advice}")
             if reply.status == 503:
                 raise ChatError(f"the server at {self._url} is still loading its model")
             try:
@@ -100,7 +105,7 @@ class Conversation:
     async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
         timeout = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
         try:
-            async with aiohttp.ClientSession(timeout=timeout) as session:
+            async with aiohttp.ClientSession(timeout=timeout, headers=self._headers) as session:
                 yield session
         except (aiohttp.ClientConnectorError, TimeoutError):
             advice = "start one with `headrace serve MODEL`, or give --url"

@@ -1,7 +1,8 @@
+import pytest
 from structlog.testing import capture_logs
 
 from headrace import Progress
-from headrace.api.logs import ProgressBars, ProgressLines
+from headrace.api.logs import ProgressBars, ProgressLines, without_message
 
 START_UP = [
     Progress(phase, done, 10**8) for phase in ("download", "load") for done in (0, 10**7, 10**8)
@@ -29,3 +30,18 @@ def test_a_file_gets_occasional_lines():
         ("download", 100),
         ("load", 100),
     ]
+
+
+def test_a_traceback_has_places_and_types_but_no_messages():
+    prompt = "private"
+
+    def parse():
+        raise KeyError(prompt)
+
+    with pytest.raises(KeyError) as raised:
+        parse()
+    shown = without_message(ExceptionGroup(prompt, [raised.value]))
+
+    assert "in parse" in shown
+    assert shown.endswith("KeyError\nExceptionGroup")
+    assert prompt not in shown

@@ -55,6 +55,7 @@ def held_model(tmp_path):
 
 def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams(tmp_path, held_model):
     flags = ["--served-model-name", "smol", "--context-length", "4096", "--no-overlap"]
+    flags += ["--grace-seconds", "0"]
     with run_server(tmp_path, held_model.folder, *flags) as server:
         assert server.request("/health")[0] == 503
         status, _, data = server.request("/v1/completions", {"prompt": "Once"})

@@ -48,10 +48,10 @@ class Server:
     def wait_ready(self):
         return self.wait_for_log(r"\] (ready .*)\n")[1]
 
-    def request(self, path, body=None, method=None):
+    def request(self, path, body=None, method=None, headers=None):
         """The status, headers and bytes of the reply. Unlike the SDK, it sends any body."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, method=method)
+        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
         try:
             reply = urllib.request.urlopen(request, timeout=PATIENCE_SECONDS)
         except urllib.error.HTTPError as error:
@@ -76,11 +76,11 @@ def run_server(folder, model, *flags, command=(HEADRACE,)):
 
 
 @asynccontextmanager
-async def serving(engine, responses=None):
+async def serving(engine, responses=None, *, limits=None, access=None):
     """Serve an open engine from this process, and give the URL."""
-    served = ServedModel(engine.model, responses)
+    served = ServedModel(engine.model, responses, limits)
     served.attach(engine)
-    async with listening(served, "127.0.0.1", 0) as url:
+    async with listening(served, "127.0.0.1", 0, access) as url:
         yield url
 
 

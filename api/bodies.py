@@ -1,0 +1,80 @@
+"""Reads what a client sends, within the limits on its size, shape and time."""
+
+import zlib
+from collections.abc import AsyncIterator
+
+import anyio
+from aiohttp import web
+from anyio.lowlevel import checkpoint
+
+from headrace.api.errors import ApiError
+from headrace.api.json_shape import check_shape
+from headrace.api.limits import Limits
+from headrace.api.wire import Json, parse_body
+
+_INFLATED_TURN_BYTES = 2**18
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+async def read_body(request: web.Request, limits: Limits, max_bytes: int | None = None) -> Json:
+    """`max_bytes` is a route's own, lower limit."""
+    max_bytes = min(limits.max_body_bytes, max_bytes or limits.max_body_bytes)
+    _check_size(request.content_length or 0, max_bytes)
+    data = bytearray()
+    with anyio.move_on_after(limits.body_seconds) as deadline:
+        async for piece in _decoded(request):
+            data += piece
+            _check_size(len(data), max_bytes)
+    if deadline.cancelled_caught:
+        message = f"the body did not arrive within {limits.body_seconds:g} seconds"
+        raise ApiError(408, message, code="request_timeout")
+    await check_shape(data, limits)
+    return parse_body(data)
+
+
+async def read_message(data: str | bytes, limits: Limits) -> Json:
+    encoded = data.encode() if isinstance(data, str) else data
+    await check_shape(encoded, limits)
+    return parse_body(encoded)
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        message = f"the body is larger than the limit of {max_bytes} bytes"
+        raise ApiError(413, message, code="request_too_large")
+
+
+def _decoded(request: web.Request) -> AsyncIterator[bytes]:
+    match request.headers.get("Content-Encoding", "").lower():
+        case "" | "identity":
+            return request.content.iter_any()
+        case "gzip" | "deflate":
+            return _Inflated(request)
+    raise ApiError(415, "Content-Encoding must be gzip, deflate or unset")
+
+
+class _Inflated:
+    """aiohttp would go on inflating a refused body, on the loop, just to throw it away."""
+
+    def __init__(self, request: web.Request) -> None:
+        self._content = request.content
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def __aiter__(self) -> "_Inflated":
+        return self
+
+    async def __anext__(self) -> bytes:
+        await checkpoint()
+        inflater = self._inflater
+        if inflater.eof:
+            if not inflater.unused_data and not await self._content.readany():
+                raise StopAsyncIteration
+            raise web.RequestPayloadError("bytes follow the compressed data")
+        data = inflater.unconsumed_tail or await self._content.readany()
+        try:
+            piece = inflater.decompress(data, _INFLATED_TURN_BYTES)
+        except zlib.error as error:
+            raise web.RequestPayloadError(str(error)) from None
+        if not data and not piece:
+            raise web.RequestPayloadError("the compressed data is cut off")
+        return piece

@@ -1,0 +1,113 @@
+"""Every TCP connection: how many there may be, and what happens to one that stops reading.
+
+This sits below aiohttp and looks at write buffers now and then, so sending a frame costs nothing.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import NoReturn, cast
+
+import anyio
+
+from headrace.api.errors import RETRY_AFTER, ApiError, overloaded, report
+from headrace.api.limits import FLUSH_SECONDS, Limits
+from headrace.api.logs import log
+from headrace.api.wire import encode
+
+_LOOKS_PER_STALL = 10
+
+current_connection: "ContextVar[Connection | None]" = ContextVar("connection", default=None)
+"""The connection whose client is waiting for what this task makes."""
+
+
+class Connections:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.open: set[Connection] = set()
+
+    @property
+    def have_unsent_bytes(self) -> bool:
+        return any(each.transport.get_write_buffer_size() for each in self.open)
+
+    async def watch(self) -> NoReturn:
+        while True:
+            await anyio.sleep(self.limits.stall_seconds / _LOOKS_PER_STALL)
+            for connection in list(self.open):
+                connection.look()
+
+    async def close(self) -> None:
+        with anyio.move_on_after(FLUSH_SECONDS):
+            while self.have_unsent_bytes:
+                await anyio.sleep(0.01)
+        for connection in list(self.open):
+            connection.transport.abort()
+
+
+class Connection(asyncio.Protocol):
+    """Passes everything on to aiohttp's protocol, unless the server is full."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, connections: Connections, http: Callable[[], asyncio.Protocol]) -> None:
+        self.on_stall: set[Callable[[Exception], None]] = set()
+        """Each fails one stream that this client reads."""
+        self._connections = connections
+        self._new_http = http
+        self._http = asyncio.Protocol()
+        self._unsent = self._looks_without_progress = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        if len(self._connections.open) >= self._connections.limits.max_connections:
+            return self._refuse()
+        self._connections.open.add(self)
+        self._http = self._new_http()
+        self._http.connection_made(transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._connections.open.discard(self)
+        self._http.connection_lost(error)
+
+    def data_received(self, data: bytes) -> None:
+        self._http.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        # The buffer may be full again by the next look.
+        self._unsent = 0
+        self._http.resume_writing()
+
+    def look(self) -> None:
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        is_stuck = 0 < before <= self._unsent
+        self._looks_without_progress = self._looks_without_progress + 1 if is_stuck else 0
+        if self._looks_without_progress >= 2 * _LOOKS_PER_STALL:
+            log.warning("dropped a connection that is not read")
+            self.transport.abort()
+        elif self._looks_without_progress >= _LOOKS_PER_STALL:
+            # The error follows the last delta, so a client that wakes up finds no gap.
+            seconds = self._connections.limits.stall_seconds
+            message = f"the client read nothing for {seconds:g} seconds"
+            while self.on_stall:
+                self.on_stall.pop()(ApiError(408, message, code="reader_stalled"))
+
+    def _refuse(self) -> None:
+        limit = self._connections.limits.max_connections
+        error = report(overloaded(f"the server holds at most {limit} connections", status=503))
+        body = encode({"error": error.to_json()})
+        self.transport.write(
+            b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n"
+            b"Retry-After: %b\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%b"
+            % (RETRY_AFTER.encode(), len(body), body)
+        )
+        with suppress(OSError):  # The client has already left.
+            self.transport.write_eof()
+        # Closing with the request unread would reset the connection and lose the reply.
+        asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.transport.abort)

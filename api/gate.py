@@ -1,0 +1,63 @@
+"""What every HTTP request passes on its way in, and every reply on its way out."""
+
+import re
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from structlog.contextvars import bind_contextvars, get_contextvars
+
+from headrace.api.access import Access, preflight_reply
+from headrace.api.connections import Connection, current_connection
+from headrace.api.errors import RETRY_AFTER, ApiError, report
+from headrace.api.wire import json_response, new_id
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+"""A client's own id is kept only if it cannot pass for anything else in a log line."""
+
+
+def add_gate(app: web.Application, access: Access, *, on_loopback: bool) -> None:
+    @web.middleware
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # aiohttp gives each request a task, and so a context, of its own.
+        given = request.headers.get("X-Request-Id", "")
+        bind_contextvars(request_id=given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
+        protocol = request.transport and request.transport.get_protocol()
+        current_connection.set(protocol if isinstance(protocol, Connection) else None)
+        if on_loopback:
+            access.check_host(request)
+        access.check_origin(request)
+        if (reply := preflight_reply(request)) is not None:
+            return reply
+        if request.path != "/health":
+            access.check_key(request)
+        return await handler(request)
+
+    async def add_headers(request: web.Request, reply: web.StreamResponse) -> None:
+        reply.headers["X-Request-Id"] = get_contextvars().get("request_id") or new_id("req_")
+        reply.headers.update(access.cors_headers(request))
+        if reply.status in (429, 503):
+            reply.headers["Retry-After"] = RETRY_AFTER
+        elif reply.status == 401:
+            reply.headers["WWW-Authenticate"] = "Bearer"
+
+    app.middlewares.extend([_errors_as_json, admit])
+    app.on_response_prepare.append(add_headers)
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {}
+    try:
+        return await handler(request)
+    except web.HTTPError as refusal:
+        error = ApiError(refusal.status, f"{request.method} {request.path}: {refusal.text}")
+        if "Allow" in refusal.headers:
+            headers["Allow"] = refusal.headers["Allow"]
+    except web.RequestPayloadError:
+        error = ApiError(400, "the body does not match its Content-Encoding or length")
+    except Exception as failure:
+        error = report(failure)
+    reply = json_response({"error": error.to_json()}, status=error.status, headers=headers)
+    if error.code == "request_timeout":
+        reply.force_close()
+    return reply
