@@ -1,8 +1,8 @@
 """Tries each grammar in a process that can be killed, before this one compiles it.
 
-llguidance cannot be interrupted, some grammars take it minutes, and a long chain of `$ref`s
-overflows its stack. A helper process holds the tokenizer and forks for each trial, which costs a
-few milliseconds.
+llguidance cannot be interrupted, some grammars cost it the square of their size, and a long
+chain of `$ref`s overflows its stack. A helper process holds the tokenizer and forks for each trial,
+which costs about ten milliseconds.
 """
 
 import contextlib

@@ -179,7 +179,12 @@ async def test_another_loop_is_refused_and_another_task_may_close(tiny_llama, mo
 
 def test_an_engine_left_open_by_one_asyncio_run_is_closed_in_the_next(tiny_llama, monkeypatch):
     device = FakeDevice().install(monkeypatch)
-    engine = asyncio.run(AsyncEngine(tiny_llama).__aenter__())
+    engine = AsyncEngine(tiny_llama)
+
+    async def use_and_forget():
+        await (await engine.__aenter__()).generate([5], SHORT)
+
+    asyncio.run(use_and_forget())
     assert device.closed
     with pytest.raises(EngineError, match="closed"):
         asyncio.run(engine.generate([5], SHORT))

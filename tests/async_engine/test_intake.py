@@ -1,6 +1,7 @@
 """The queue's limit, and requests that are costly to prepare."""
 
 import asyncio
+import contextlib
 import threading
 
 import psutil
@@ -25,8 +26,8 @@ pytestmark = pytest.mark.anyio
 
 SHORT = SamplingParams(max_tokens=2)
 SIMPLE = SamplingParams(choice=["yes"])
-# llguidance compares every pair of these, which takes minutes.
-SLOW_SCHEMA = {"oneOf": [{"const": f"p{number}"} for number in range(50_000)]}
+# llguidance compares every pair of these, which takes seconds.
+SLOW_SCHEMA = {"oneOf": [{"const": f"p{number}"} for number in range(20_000)]}
 # And it follows these by recursion, until the process dies.
 DEEP_SCHEMA = {
     "$ref": "#/$defs/0",
@@ -61,9 +62,12 @@ async def kinds_of(tasks):
 
 def trial_processes():
     """The helper, and then its forks."""
-    children = psutil.Process().children()
-    helpers = [child for child in children if grammar_trial.__name__ in child.cmdline()]
-    return helpers + [fork for helper in helpers for fork in helper.children()]
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if grammar_trial.__name__ in child.cmdline():
+                found += [child, *child.children()]
+    return found
 
 
 @pytest.mark.parametrize("scarce", [{"slots": 1}, {"blocks": 1}], ids=str)
@@ -142,7 +146,7 @@ async def test_an_exception_while_preparing_fails_that_request_alone(tiny_llama,
 async def test_a_costly_grammar_is_refused_and_never_compiled_here(tiny_llama, monkeypatch):
     tool = {"type": "function", "function": {"name": "f", "parameters": DEEP_SCHEMA}}
     chat = Chat([{"role": "user", "content": "hi"}], tools=[tool], tool_choice="required")
-    monkeypatch.setattr(grammar_trial, "MAX_CPU_SECONDS", 0.5)
+    monkeypatch.setattr(grammar_trial, "MAX_CPU_SECONDS", 0.2)
     monkeypatch.setattr("headrace.admission.MAX_CHARACTERS_PER_TOKEN", 10_000)
     monkeypatch.setattr("headrace.admission._output_limit", lambda *_: 1)
     async with AsyncEngine(tiny_llama, device="cpu", threads=1) as engine:
@@ -160,7 +164,7 @@ async def test_a_costly_grammar_is_refused_and_never_compiled_here(tiny_llama, m
         await until(lambda: len(trial_processes()) == 1)
         [helper] = trial_processes()
         helper.kill()
-        await until(lambda: not trial_processes())
+        await until(lambda: helper.status() == psutil.STATUS_ZOMBIE)
         assert (await engine.generate("hi", SIMPLE)).token_ids
 
 

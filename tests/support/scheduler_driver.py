@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict, deque
 
+from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import Settings
 from headrace.scheduler import Capacity, Scheduler
@@ -120,6 +121,10 @@ class Driver:
         scheduler, pool = self.scheduler, self.scheduler.pool
         for seat in scheduler.running.values():
             assert seat.length - seat.sequence.prompt_length <= seat.sequence.allowance
+            # A block is offered to others only once its last token is really written.
+            for index, block in enumerate(seat.blocks[: seat.indexed_blocks], 1):
+                written, _ = self.model.kv[block, BLOCK_SIZE - 1]
+                assert written == seat.sequence.tokens[index * BLOCK_SIZE - 1]
         users = [*scheduler.running.values(), *(s for step in self.in_flight for s in step.spans)]
         assert pool.held == len({block for user in users for block in user.blocks})
         assert pool.held + pool.cached + pool.free == pool.total
