@@ -21,6 +21,7 @@ from headrace.sequence import TokenSequence
 from headrace.stats import StageSeconds, Stats
 from headrace.step import Chunk, Step
 from headrace.trace import Trace
+from headrace.waker import Waker
 
 Receiver = Callable[[Chunk], None]
 
@@ -36,6 +37,7 @@ class Pipeline:
         speculate: bool = False,
         trace: Trace | None = None,
     ) -> None:
+        self.waker = Waker()
         self._device = device
         self._scheduler = Scheduler(device.capacity, speculate=speculate)
         self._pacer = Pacer()
@@ -113,6 +115,7 @@ class Pipeline:
                     stages.start_soon(self._sample, unsampled, to_output)
                     stages.start_soon(self._output, sampled)
                     stages.start_soon(self._watch, step_timeout)
+                    stages.start_soon(self.waker.run)
             finally:
                 self._make_masks = None  # Ends its threads.
 

@@ -102,7 +102,9 @@ class Stream:
         elif len(choice.unread_ids) >= MAX_UNREAD_TOKENS:
             self._pipeline.set_paused(choice.sequence, True)
         self._readable[choice] = None
-        self._wake_reader()
+        if self._arrived:
+            self._pipeline.waker.wake_soon(self._arrived)
+            self._arrived = None
 
     def _fail(self, error: Exception) -> None:
         """The reader gets what has been generated, and then the error."""
@@ -110,10 +112,7 @@ class Stream:
             self._pipeline.remove(choice.sequence)
             self._error = error
         self._generating.clear()
-        self._wake_reader()
-
-    def _wake_reader(self) -> None:
-        if self._arrived:
+        if self._arrived:  # Not through the waker, which a failure may have ended.
             self._arrived.set()
             self._arrived = None
 

@@ -1,0 +1,37 @@
+"""Wakes readers a few at a time, so that however many there are, the stages keep their turns."""
+
+from collections import deque
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+# A step takes about four turns of the loop, and these readers have a millisecond of each.
+READERS_PER_TURN = 16
+
+
+class Waker:
+    """If the host falls behind, a reader finds several tokens at once, which cost it about one."""
+
+    def __init__(self) -> None:
+        self._due: deque[anyio.Event] = deque()
+        self._work = anyio.Event()
+
+    def wake_soon(self, reader: anyio.Event) -> None:
+        if not self._due:
+            self._work.set()
+        self._due.append(reader)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._work.wait()
+                while self._due:
+                    self._wake(READERS_PER_TURN)
+                    await checkpoint()
+                self._work = anyio.Event()
+        finally:
+            self._wake(len(self._due))
+
+    def _wake(self, most: int) -> None:
+        for _ in range(min(most, len(self._due))):
+            self._due.popleft().set()
