@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import anyio
 
-from headrace.backends.choose import open_device
+from headrace.backends.choose import open_device, open_hf_device
 from headrace.backends.device import Device
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.errors import LoadError
 from headrace.model.checkpoint import Checkpoint
-from headrace.model.config import read_config
-from headrace.model.files import find_model
+from headrace.model.config import FAMILIES, read_config
+from headrace.model.files import find_model, read_json
 from headrace.model.generation_config import read_generation_config
+from headrace.model.hf_config import HfConfig
 from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
 from headrace.results import Progress
@@ -76,9 +77,17 @@ async def load(
 def _load(name: str, options: EngineOptions, report: Callable[[Progress], None]) -> LoadedModel:
     is_dummy = options.load_format == "dummy"
     folder = find_model(name, options.revision, report, config_only=is_dummy)
-    config = read_config(folder, options.context_length)
+    is_ours = read_json(folder / "config.json").get("model_type") in FAMILIES
+    config = (read_config if is_ours else HfConfig)(folder, options.context_length)
+
+    def device_for(vocab_size: int) -> Device:
+        if isinstance(config, HfConfig):
+            return open_hf_device(folder, config, vocab_size, options)
+        source = RandomWeights() if is_dummy else Checkpoint(folder, report)
+        return open_device(config, source, vocab_size, options)
+
     if is_dummy:
-        device = open_device(config, RandomWeights(), config.vocab_size, options)
+        device = device_for(config.vocab_size)
         return LoadedModel(
             device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()
         )
@@ -91,7 +100,7 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
     # Now and not on first use: it holds the GIL for a moment, which running streams would feel.
     grammars = GuardedCompiler(tokenizer.to_json(), vocab_size, eos_token_ids)
-    device = open_device(config, Checkpoint(folder, report), vocab_size, options)
+    device = device_for(vocab_size)
     return LoadedModel(
         device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars
     )

@@ -3,10 +3,11 @@
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
-from headrace.backends.clock import DEFAULT_STEP_MILLISECONDS, ClockDevice
+from headrace.backends.clock import ClockDevice
 from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.cpu.library import is_built
 from headrace.backends.cuda import gpu
@@ -16,6 +17,7 @@ from headrace.backends.threaded import ThreadedDevice
 from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
 from headrace.model.config import ModelConfig
+from headrace.model.hf_config import HfConfig
 from headrace.options import EngineOptions
 
 
@@ -26,7 +28,7 @@ def open_device(
     kind, _, number = options.device.partition(":")
     index = int(number or 0)
     if kind == "fake":
-        return ClockDevice(vocab_size, int(number or DEFAULT_STEP_MILLISECONDS), options)
+        return ClockDevice(vocab_size, options)
     if options.quantization:
         if kind not in ("auto", "cpu") or not is_built():
             raise LoadError(
@@ -58,6 +60,17 @@ def open_device(
     if obstacle and torch.cuda.device_count():
         device.description += f"; the GPU is unused because {obstacle}"
     return device
+
+
+def open_hf_device(
+    folder: Path, config: HfConfig, vocab_size: int, options: EngineOptions
+) -> Device:
+    if options.device.startswith("fake"):
+        return ClockDevice(vocab_size, options)
+    # Imported late, since transformers' modelling code takes seconds to import.
+    from headrace.backends.hf.runner import HfRunner
+
+    return ThreadedDevice(lambda: HfRunner(folder, config, vocab_size, options))
 
 
 @contextmanager

@@ -21,7 +21,8 @@ class ClockDevice:
     A token is a hash of the one before it and its position, so it is the same in any batch.
     """
 
-    def __init__(self, vocab_size: int, milliseconds: int, options: EngineOptions) -> None:
+    def __init__(self, vocab_size: int, options: EngineOptions) -> None:
+        milliseconds = int(options.device.partition(":")[2] or DEFAULT_STEP_MILLISECONDS)
         self.description = f"fake ({milliseconds} ms a step, made-up tokens)"
         self.capacity = Capacity(1 << 18, options.max_running or 1024, options.step_tokens or 4096)
         # Special tokens stand at the ends of a vocabulary.

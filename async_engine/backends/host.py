@@ -28,10 +28,10 @@ def host_capacity(options: EngineOptions, block_bytes: int, context_length: int)
     )
 
 
-def check_weights_fit(parameters: int, bytes_each: int) -> None:
+def check_weights_fit(parameters: int, bytes_each: int, shrink: str = "quantization int8") -> None:
     """Ask before loading: the kernel kills a process that runs out, and says nothing."""
     if (needed := parameters * bytes_each) > (available := available_memory()):
-        smaller = "a smaller model" if bytes_each == 1 else "quantization int8 or a smaller model"
+        smaller = "a smaller model" if bytes_each == 1 else f"{shrink} or a smaller model"
         raise LoadError(
             f"the weights need {needed / 1e6:,.0f} MB of memory and {available / 1e6:,.0f} MB is "
             f"available: free some, raise the container's limit, or use {smaller}"

@@ -2,9 +2,10 @@ import contextlib
 
 import pytest
 
+from headrace.backends.cpu.sampler import NativeSampler
 from headrace.sampler.reference import ReferenceSampler
 from tests.support.gpu import ON_CARD
-from tests.support.samplers import RUNNABLE_SETS, GpuSampler, NativeSampler
+from tests.support.samplers import RUNNABLE_SETS, GpuSampler
 
 TRITON = pytest.param("triton", marks=pytest.mark.kernels)
 
@@ -18,7 +19,9 @@ def sampler_factory(kind):
                 return ReferenceSampler(slots, vocab_size)
             if kind == "triton":
                 return GpuSampler(slots, vocab_size)
-            return opened.enter_context(contextlib.closing(NativeSampler(kind, slots, vocab_size)))
+            return opened.enter_context(
+                contextlib.closing(NativeSampler(slots, vocab_size, 2, kind))
+            )
 
         yield make
 

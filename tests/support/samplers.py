@@ -3,29 +3,13 @@
 import numpy as np
 import torch
 
-from headrace.backends.cpu.library import INSTRUCTION_SETS, Buffer, supports
-from headrace.backends.cpu.queue import NativeQueue
+from headrace.backends.cpu.library import INSTRUCTION_SETS, supports
 from headrace.sampler.rows import Masks, Row, Samples, SlotSetup
 from headrace.sampler.settings import Settings
 from headrace.sampler.triton.sampler import TritonSampler
 from tests.support.gpu import open_gpu, poisoned_memory
 
 RUNNABLE_SETS = tuple(filter(supports, (*INSTRUCTION_SETS, "avx512-bf16-emulated")))
-
-
-class NativeSampler:
-    def __init__(self, instruction_set, slots, vocab_size):
-        self._queue = NativeQueue(instruction_set, threads=2, slots=slots, program=(), tensors=())
-        self._vocab_size = vocab_size
-        self.set_up = self._queue.set_up
-        self.close = self._queue.close
-
-    def sample(self, logits, rows, masks=None):
-        logits = logits.float().contiguous()
-        self._queue.sample(
-            Buffer(logits.data_ptr(), self._vocab_size, logits.shape[1]), rows, masks
-        )
-        return self._queue.take().records
 
 
 class GpuSampler:

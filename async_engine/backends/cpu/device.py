@@ -29,7 +29,7 @@ class CpuDevice:
     ) -> None:
         if options.dtype not in ("auto", "bfloat16"):
             raise LoadError(f"dtype is {options.dtype}: on a CPU that needs the reference device")
-        instruction_set = instruction_set or next(filter(native.supports, native.INSTRUCTION_SETS))
+        instruction_set = instruction_set or native.best_instruction_set()
         threads = options.threads or usable_cores()
         traits = instruction_set, options.quantization, f"{threads} thread{'s' * (threads > 1)}"
         self.description = f"cpu ({', '.join(filter(None, traits))})"

@@ -1,0 +1,1 @@
+"""Architectures that our decoder lacks: transformers' own code, on our paged cache."""

@@ -1,0 +1,127 @@
+"""Models that run through transformers' code, against the same model run by itself."""
+
+import asyncio
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from headrace import AsyncEngine, LoadError, SamplingParams
+from tests.support.devices import random_tokens
+from tests.support.models import random_model, save_model
+
+pytestmark = pytest.mark.anyio
+
+EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+SMALL_EXPERTS = EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+# Wider than the check at load can see.
+WINDOW = {"sliding_window": 30}
+ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+PLAIN = "cohere gemma glm4 gpt2 gpt_bigcode gpt_neox granite olmo2 opt phi smollm3 stablelm"
+FAMILIES = {family: {} for family in PLAIN.split()} | {
+    "cohere2": ALTERNATING,
+    "gemma2": ALTERNATING | {"attn_logit_softcapping": 1.0},
+    "gemma3_text": ALTERNATING,
+    "granitemoe": EXPERTS,
+    "mixtral": EXPERTS | WINDOW,
+    "olmo3": ALTERNATING,
+    "olmoe": EXPERTS,
+    "phi3": WINDOW,
+    "phimoe": EXPERTS | WINDOW,
+    "qwen2_moe": SMALL_EXPERTS,
+    "qwen3_moe": SMALL_EXPERTS,
+    "starcoder2": WINDOW,
+}
+
+
+async def assert_greedy_as_in_transformers(engine, model, prompts, vocab_size):
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
+    for result in await asyncio.gather(*(engine.generate(prompt, params) for prompt in prompts)):
+        with torch.no_grad():
+            logits = model(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])).logits
+        best = logits[0, -6:, :vocab_size].log_softmax(1).max(1)
+        assert result.token_ids == best.indices.tolist()
+        assert [p.logprob for p in result.logprobs] == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_batched_chunked_and_cached_output_is_the_models_own(tmp_path, family):
+    model = random_model(family, pad_token_id=0, **FAMILIES[family])
+    model.set_attn_implementation("eager")
+    long = random_tokens(70, 300)
+    async with AsyncEngine(save_model(tmp_path, model), step_tokens=24) as engine:
+        assert f"transformers' {family}" in engine.device
+        prompts = [long[:1], long[5:24], long[9:34], long, long[:50]]
+        await assert_greedy_as_in_transformers(engine, model, prompts, engine.tokenizer.size)
+        assert engine.stats().computed_tokens < sum(map(len, prompts)) + 5 * 5
+
+
+def test_manual_lists_exactly_these_families(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/models.md").read_text()
+    [row] = [line for line in manual.splitlines() if line.startswith("| transformers |")]
+    assert sorted(re.findall("`(.+?)`", row)) == sorted(FAMILIES)
+
+
+async def test_real_gpt2():
+    name = "openai-community/gpt2"
+    async with AsyncEngine(name) as engine:
+        prompts = ["The capital of France is", "1, 2, 3, 4,", "Hi"]
+        model = AutoModelForCausalLM.from_pretrained(name)
+        await assert_greedy_as_in_transformers(engine, model, prompts, 50257)
+        params = SamplingParams(temperature=0, regex=" [0-9]{1,3}", presence_penalty=0.1)
+        assert (await engine.generate("1, 2, 3, 4,", params)).text == " 5"
+        assert engine.context_length == 1024
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "logits are off"),
+        ("bert", {}, "logits are off"),
+        ("bloom", {}, "no call to the attention interface"),
+        ("gpt_oss", EXPERTS, "attention sinks"),
+    ],
+)
+async def test_architecture_that_would_be_wrong_is_refused_by_name(
+    tmp_path, family, settings, reason
+):
+    with pytest.raises(LoadError, match=f"'{family}' cannot be served.*{reason}"):
+        await AsyncEngine(save_model(tmp_path, random_model(family, **settings))).__aenter__()
+
+
+@pytest.fixture
+def granite(tmp_path):
+    return save_model(tmp_path, random_model("granite"))
+
+
+@pytest.mark.parametrize(
+    "option", [{"device": "cuda"}, {"quantization": "int8"}, {"load_format": "dummy"}], ids=str
+)
+async def test_option_of_our_own_kernels_is_refused(granite, option):
+    with pytest.raises(LoadError, match=f"{next(iter(option))} cannot be .* granite runs through"):
+        await AsyncEngine(granite, **option).__aenter__()
+
+
+async def test_missing_tensor_is_refused_and_not_made_up(granite):
+    weights = load_file(granite / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, granite / "model.safetensors")
+    with pytest.raises(LoadError, match=r"lack model\.norm\.weight"):
+        await AsyncEngine(granite).__aenter__()
+
+
+async def test_neither_a_pickle_nor_the_models_own_code_is_loaded(granite):
+    torch.save(load_file(granite / "model.safetensors"), granite / "pytorch_model.bin")
+    (granite / "model.safetensors").unlink()
+    with pytest.raises(LoadError, match="safetensors"):
+        await AsyncEngine(granite).__aenter__()
+
+    (granite / "own.py").write_text(f"open({str(granite / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (granite / "config.json").write_text(json.dumps(config))
+    with pytest.raises(LoadError, match="'own' cannot be served"):
+        await AsyncEngine(granite).__aenter__()
+    assert not (granite / "ran").exists()
