@@ -167,6 +167,8 @@ def json_copy(param: str, value: object, depth: int = 0) -> Any:
         return {json_copy(param, k): json_copy(param, v, depth + 1) for k, v in value.items()}
     elif isinstance(value, list | tuple):
         return [json_copy(param, item, depth + 1) for item in value]
+    elif isinstance(value, int) and value.bit_length() > 1024:
+        raise InvalidRequest(f"{param} holds a number too large for JSON", param)
     elif not (math.isfinite(value) if isinstance(value, float) else isinstance(value, int | None)):
         raise InvalidRequest(f"{param} holds a {type(value).__name__} that is not JSON", param)
     return value
