@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from headrace import InvalidRequest
+from headrace.api.limits import MAX_SCHEMA_BYTES
 from headrace.api.wire import Json, refuse_unsupported
 from headrace.sampler.validation import checked
 
@@ -58,14 +59,17 @@ def format_fields(format: object, param: str) -> Json:
             return {}
         case {"type": "json_object"}:
             return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
-            "type": "json_schema",
-            "schema": dict(schema),
-        }:
-            return {"json_schema": schema}
-        case {"type": "json_schema"}:
+        case {"type": "json_schema", **rest}:
+            if isinstance(schema := schema_holder(rest).get("schema"), dict):
+                return {"json_schema": schema}
             raise InvalidRequest(f"{param} needs a schema, as a JSON object", param)
     raise InvalidRequest(f"{param} must have the type text, json_object or json_schema", param)
+
+
+def schema_holder(format: Json) -> Json:
+    """The object that holds a format's `schema`, `name` and `strict`."""
+    nested = format.get("json_schema")
+    return nested if isinstance(nested, dict) and "schema" in nested else format
 
 
 def _formats_in(body: Json) -> Iterator[tuple[str, Json]]:
@@ -81,6 +85,8 @@ def _formats_in(body: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _parse_schema(text: str, param: str) -> object:
+    if len(text) > MAX_SCHEMA_BYTES:  # JSON inside a string escapes the bound on a body's values.
+        raise InvalidRequest(f"{param} is longer than {MAX_SCHEMA_BYTES} characters", param)
     try:
         return msgspec.json.decode(text, type=Json)
     except (ValueError, RecursionError) as error:

@@ -118,11 +118,13 @@ class ChoiceRenderer:
         prompt_text = self._prompt_text()
         piece.text = prompt_text + piece.text
         if piece.logprobs is not None:
-            self._add_logprob(piece.logprobs, self._first_prompt_token())
+            scored = [self._first_prompt_token(), *filter(None, records)]
+            # A tokenizer may put BOS and a space before the text, and those are not echoed.
+            self._text_offset = min(0, len(prompt_text) - sum(map(_characters, scored)))
+            for record in scored:
+                self._add_logprob(piece.logprobs, record)
             # Nothing predicts the first token.
             piece.logprobs.token_logprobs[0] = piece.logprobs.top_logprobs[0] = None
-            for record in filter(None, records):
-                self._add_logprob(piece.logprobs, record)
             self._text_offset = len(prompt_text)
 
     def _prompt_text(self) -> str:
@@ -142,9 +144,13 @@ class ChoiceRenderer:
         logprobs.tokens.append(label(record))
         logprobs.token_logprobs.append(finite(record))
         logprobs.top_logprobs.append(_by_label(record, self._request.params.logprobs or 0))
-        logprobs.text_offset.append(self._text_offset)
-        # A character counts for the token that holds its first byte.
-        self._text_offset += sum(byte & 0xC0 != 0x80 for byte in record.token_bytes or b"")
+        logprobs.text_offset.append(max(0, self._text_offset))
+        self._text_offset += _characters(record)
+
+
+def _characters(record: Logprob) -> int:
+    """A character counts for the token that holds its first byte."""
+    return sum(byte & 0xC0 != 0x80 for byte in record.token_bytes or b"")
 
 
 def _by_label(record: Logprob, count: int) -> dict[str, float]:

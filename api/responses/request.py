@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from headrace import Chat, InvalidRequest, SamplingParams
 from headrace.api.errors import under_wire_names
+from headrace.api.formats import schema_holder
 from headrace.api.responses.history import Past
 from headrace.api.responses.items import Item, to_messages
 from headrace.api.responses.tools import Tools, read_tools
@@ -190,6 +191,6 @@ def _repeated_format(given: Json) -> Json:
     """Strict clients validate what is repeated, so a schema gets the name that they demand."""
     if given.get("type") != "json_schema":
         return {"type": given.get("type", "text")}
-    given = given.get("json_schema") or given
+    given = schema_holder(given)
     name, strict = str(given.get("name") or "response"), bool(given.get("strict"))
-    return {"type": "json_schema", "name": name, "schema": given.get("schema"), "strict": strict}
+    return {"type": "json_schema", "name": name, "schema": given["schema"], "strict": strict}
