@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_BODY_BYTES = 32 * 2**20
 """A million token ids take about 7 MiB."""
 
+MAX_SCHEMA_BYTES = 2**20
 MAX_COMPLETION_CHOICES = 4096
 MAX_SOCKET_RESPONSES = 1024
 
@@ -86,7 +87,7 @@ class Limits:
         metadata=_flag(count, "alternatives for each token", 0, MAX_TOP_LOGPROBS),
     )
     max_schema_bytes: int = field(
-        default=2**20,
+        default=MAX_SCHEMA_BYTES,
         metadata=_flag(byte_size, "a schema, regex, list of choices or list of tools, as JSON"),
     )
     max_connections: int = field(

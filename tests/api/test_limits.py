@@ -15,13 +15,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace import AsyncEngine, SamplingParams
+from headrace import AsyncEngine, InvalidRequest, SamplingParams
 from headrace.api import json_shape
 from headrace.api.cli import build_parser
 from headrace.api.connections import Connection
 from headrace.api.errors import ApiError
+from headrace.api.formats import requested_format
 from headrace.api.limits import Limits
 from headrace.api.responses.lanes import Job, Lanes
+from headrace.api.serve import within_open_file_limit
 from tests.support.fake_device import until, until_idle
 from tests.support.server import LAST_EVENTS, serving
 
@@ -106,6 +108,11 @@ async def test_the_same_limits_hold_on_every_route(engine):
             assert (await next_of(ws))["error"]["param"] == "top_logprobs"
             await ws.send_str(" " * 201)
             assert (await ws.receive()).data == 1009
+
+
+def test_a_schema_in_a_string_is_measured_before_it_is_parsed():
+    with pytest.raises(InvalidRequest, match="guided_json is longer than"):
+        requested_format({"guided_json": "{}".ljust(Limits().max_schema_bytes + 1)})
 
 
 def shape(value):
@@ -320,3 +327,13 @@ async def test_a_slow_reader_is_not_stalled(engine, connections):
                     looks += 1
         assert looks > 20
         assert not connection.transport.is_closing()
+
+
+@pytest.mark.parametrize(("hard", "soft", "taken"), [(10**6, 18688, 16384), (4096, 4096, 3840)])
+def test_the_open_file_limit_is_raised_or_fewer_clients_are_taken(monkeypatch, hard, soft, taken):
+    asked = []
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1024, hard))
+    monkeypatch.setattr("resource.setrlimit", lambda _, limits: asked.append(limits))
+
+    assert within_open_file_limit(Limits()).max_connections == taken
+    assert asked == [(soft, hard)]
