@@ -59,8 +59,8 @@ def format_fields(format: object, param: str) -> Json:
             return {}
         case {"type": "json_object"}:
             return {"json_object": True}
-        case {"type": "json_schema", **rest}:
-            if isinstance(schema := schema_holder(rest).get("schema"), dict):
+        case dict({"type": "json_schema"}):
+            if isinstance(schema := schema_holder(format).get("schema"), dict):
                 return {"json_schema": schema}
             raise InvalidRequest(f"{param} needs a schema, as a JSON object", param)
     raise InvalidRequest(f"{param} must have the type text, json_object or json_schema", param)

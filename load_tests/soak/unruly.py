@@ -12,7 +12,21 @@ from headrace.load_tests.soak.raw import PADDING, RawClient, frame, raw_client
 from headrace.load_tests.soak.replies import BadReply, Json
 
 _LONG_REPLY = 160
-_JUNK = [None, True, -1, 0.5, 2**64, float("nan"), "", "\ud800", [], [[]], [-1], {}, {"a": {}}]
+_JUNK: list[object] = [
+    None,
+    True,
+    -1,
+    0.5,
+    2**64,
+    float("nan"),
+    "",
+    "\ud800",
+    [],
+    [[]],
+    [-1],
+    {},
+    {"a": {}},
+]
 _FIELDS = ["type", "model", "n", "seed", "stop", "tools", "logit_bias", "regex", "window", "input"]
 
 
