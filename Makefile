@@ -15,7 +15,7 @@ GPU_PYTHON := PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON)
 GPU_TESTS := tests/sampler tests/async_engine/backends/cuda tests/load_tests/test_gpu_benchmark.py
 CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))
 
-.PHONY: serve test test-kernels test-native test-clients bench lint check-wheel install
+.PHONY: serve test test-kernels test-native test-clients test-browser bench lint check-wheel install
 .PHONY: test-gpu bench-gpu gpu-site wheels
 
 serve: .venv/installed
@@ -37,6 +37,11 @@ bench: .venv/installed
 test-clients: .venv/installed-dev $(CLIENTS:%=build/clients/%/installed)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/clients $(ARGS)
 
+# Needs Chromium, which pip cannot install: `apt install chromium`, or CHROMIUM=/path/to/chrome.
+test-browser: .venv/installed-dev
+	$(PIP_INSTALL) --quiet playwright
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/browser $(ARGS)
+
 build/clients/%/installed: tests/clients/requirements/%.txt constraints.txt | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --constraint constraints.txt --requirement $<
@@ -55,7 +60,7 @@ gpu-site:
 
 wheels: | $(BIN)/pip
 	$(BIN)/pip download --dest $(WHEELS) --python-version $(WHEELS_PYTHON) --only-binary :all: \
-		llguidance msgspec structlog psutil
+		llguidance msgspec prometheus-client structlog psutil
 
 # mypy does not follow the folder-to-package mapping, so it reads a tree of links.
 lint: .venv/installed-dev

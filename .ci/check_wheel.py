@@ -26,6 +26,7 @@ INSTALLS_AS = {
     "load_tests": "headrace/load_tests",
     "sampler": "headrace/sampler",
 }
+PACKAGE_DATA = ("playground/static/*", "alice.txt", "shapes/*/config.json")
 NATIVE_LIBRARY = "headrace/backends/cpu/_native" + sysconfig.get_config_var("EXT_SUFFIX")
 
 
@@ -68,7 +69,8 @@ def check_contents(wheel: Path, source: Path) -> None:
     expected = {NATIVE_LIBRARY, "headrace/py.typed"} | {
         f"{package}/{path.relative_to(source / folder).as_posix()}"
         for folder, package in INSTALLS_AS.items()
-        for path in (source / folder).rglob("*.py")
+        for pattern in ("*.py", *PACKAGE_DATA)
+        for path in (source / folder).rglob(pattern)
     }
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}

@@ -8,6 +8,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from typing import Self
+from urllib.parse import unquote
 
 from aiohttp import web
 
@@ -73,7 +74,9 @@ class Access:
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         given = [bearer.strip() if scheme.lower() == "bearer" else ""]
         if protocol := _key_protocol(request):
-            given.append(protocol.removeprefix(KEY_PROTOCOL))
+            # A browser can offer signs such as / and = only percent-encoded.
+            offered = protocol.removeprefix(KEY_PROTOCOL)
+            given += [offered, unquote(offered)]
         if not any(hmac.compare_digest(_digest(key), _digest(self.api_key)) for key in given):
             message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
             raise ApiError(401, message, code="invalid_api_key")

@@ -15,6 +15,8 @@ from headrace.api.completions.routes import completion_routes
 from headrace.api.connections import Connection, Connections
 from headrace.api.gate import add_gate
 from headrace.api.logs import log
+from headrace.api.metrics.routes import metrics_routes
+from headrace.api.playground.routes import playground_routes
 from headrace.api.responses.routes import response_routes
 from headrace.api.served_model import ServedModel
 from headrace.api.tokenizer_routes import tokenizer_routes
@@ -44,6 +46,8 @@ def build_app(served: ServedModel, access: Access, *, on_loopback: bool) -> web.
             *completion_routes(served),
             *tokenizer_routes(served, tokenizing),
             *response_routes(served, stopping),
+            *metrics_routes(served),
+            *playground_routes(),
         ]
     )
     return app

@@ -9,6 +9,7 @@ from structlog.contextvars import bind_contextvars, get_contextvars
 from headrace.api.access import Access, preflight_reply
 from headrace.api.connections import Connection, current_connection
 from headrace.api.errors import RETRY_AFTER, ApiError, report
+from headrace.api.playground.routes import PLAYGROUND_PATHS
 from headrace.api.wire import json_response, new_id
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
@@ -28,7 +29,7 @@ def add_gate(app: web.Application, access: Access, *, on_loopback: bool) -> None
         access.check_origin(request)
         if (reply := preflight_reply(request)) is not None:
             return reply
-        if request.path != "/health":
+        if request.path != "/health" and request.path not in PLAYGROUND_PATHS:
             access.check_key(request)
         return await handler(request)
 

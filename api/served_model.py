@@ -10,13 +10,15 @@ from headrace.api.connections import current_connection
 from headrace.api.errors import ApiError
 from headrace.api.limits import Limits
 from headrace.api.logs import log
+from headrace.api.metrics.metered_stream import MeteredStream
+from headrace.api.metrics.tally import Tally
 from headrace.api.responses.settings import ResponseSettings
 from headrace.api.wire import Json
 
 if TYPE_CHECKING:
     from headrace import AsyncEngine
     from headrace.admission import Prompt
-    from headrace.stream import Stream
+    from headrace.stats import Stats
 
 
 class ServedModel:
@@ -31,6 +33,7 @@ class ServedModel:
         self.is_draining = False
         """Once set, open streams go on and no new one starts."""
         self.open_streams = 0
+        self.tally = Tally()
         self.created = int(time.time())
         self._engine: AsyncEngine | None = None
 
@@ -52,6 +55,10 @@ class ServedModel:
         """Without a tokenizer there is no text, so the ids are the answer."""
         return {"return_token_ids": self.engine.tokenizer is None}
 
+    def stats(self) -> "Stats | None":
+        """None while the model loads."""
+        return self._engine.stats() if self._engine else None
+
     def check_admitting(self) -> None:
         if self.is_draining:
             raise EngineError("the server is stopping")
@@ -64,8 +71,8 @@ class ServedModel:
     @asynccontextmanager
     async def stream(
         self, request_id: str, prompt: "Prompt", params: SamplingParams, window: int | None = None
-    ) -> AsyncIterator["Stream"]:
-        """Run one engine request, and log its size however it ends."""
+    ) -> AsyncIterator[MeteredStream]:
+        """Run one engine request, and count and log it however it ends."""
         self.check_admitting()
         self.limits.check(prompt, params)
         started = time.monotonic()
@@ -75,9 +82,11 @@ class ServedModel:
         try:
             async with self.engine.stream(prompt, params, window=window) as stream:
                 on_stall.add(stream._fail)
+                metered = MeteredStream(stream, params.n, self.tally, started)
                 try:
-                    yield stream
+                    yield metered
                 finally:
+                    metered.end("abort")
                     on_stall.discard(stream._fail)
                     _log_ending(request_id, stream.usage, time.monotonic() - started)
         finally:

@@ -54,6 +54,7 @@ class Pipeline:
         self._mask_thread = anyio.CapacityLimiter(1)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._last_output = (0.0, 0.0)
+        self._opened = time.monotonic()
         self._planned = self._sampled = self._steps = self._computed_tokens = 0
 
     def add(self, sequence: TokenSequence, receiver: Receiver) -> None:
@@ -100,6 +101,7 @@ class Pipeline:
             drafted_tokens=scheduler.drafted_tokens,
             accepted_tokens=scheduler.accepted_tokens,
             stage_seconds=StageSeconds(**self._seconds),
+            uptime_seconds=time.monotonic() - self._opened,
         )
 
     async def run(self, step_timeout: float = math.inf) -> None:

@@ -1,6 +1,6 @@
 """What the engine is doing and where its time goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,8 @@ class Stats:
     accepted_tokens: int
     """Of the drafted ones."""
     stage_seconds: StageSeconds
+    uptime_seconds: float = field(default=0.0, compare=False)
+    """Since start-up. What `stage_seconds.device` leaves of it, the device was idle."""
 
     @property
     def cache_usage(self) -> float:

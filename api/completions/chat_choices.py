@@ -11,7 +11,7 @@ from headrace.api.logprobs import by_token_id, with_bytes
 from headrace.api.wire import Json, new_id
 
 if TYPE_CHECKING:
-    from headrace.stream import Stream
+    from headrace.api.metrics.metered_stream import MeteredStream
 
 
 class Function(msgspec.Struct, omit_defaults=True):
@@ -50,7 +50,7 @@ class ChatChoices:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: CompletionRequest, streams: "Sequence[Stream]") -> None:
+    def __init__(self, request: CompletionRequest, streams: "Sequence[MeteredStream]") -> None:
         self._request = request
         self._prompt_token_ids = streams[0].prompt_token_ids
         self._prompt_logprobs: list[Logprob | None] | None = None

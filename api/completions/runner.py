@@ -17,7 +17,7 @@ from headrace.api.sse import EventStream
 from headrace.api.wire import Json, json_response
 
 if TYPE_CHECKING:
-    from headrace.stream import Stream
+    from headrace.api.metrics.metered_stream import MeteredStream
 
 
 class Piece(Protocol):
@@ -45,7 +45,7 @@ async def complete(
     http_request: web.Request,
     completion_id: str,
     request: CompletionRequest,
-    make_choices: "Callable[[Sequence[Stream]], Choices]",
+    make_choices: "Callable[[Sequence[MeteredStream]], Choices]",
 ) -> web.StreamResponse:
     served.check_name(request.fields.model)
     async with AsyncExitStack() as stack:
@@ -66,7 +66,11 @@ class _Completion:
     """The engine streams of one request, one for each prompt."""
 
     def __init__(
-        self, header: Json, request: CompletionRequest, streams: "list[Stream]", choices: Choices
+        self,
+        header: Json,
+        request: CompletionRequest,
+        streams: "list[MeteredStream]",
+        choices: Choices,
     ) -> None:
         self._header = header
         self._request = request
@@ -76,7 +80,7 @@ class _Completion:
     async def reply_whole(self) -> web.Response:
         pieces: defaultdict[int, list[Piece]] = defaultdict(list)
 
-        async def keep(piece: Piece, _: "Stream") -> None:
+        async def keep(piece: Piece, _: "MeteredStream") -> None:
             pieces[piece.index].append(piece)
 
         await self._run(keep)
@@ -96,7 +100,7 @@ class _Completion:
         options = self._request.fields.stream_options
         is_first = True
 
-        async def send(piece: Piece, stream: "Stream") -> None:
+        async def send(piece: Piece, stream: "MeteredStream") -> None:
             nonlocal is_first
             chunk = {**header, "choices": [piece]}
             if is_first:
@@ -121,10 +125,10 @@ class _Completion:
             await events.send_done()
         return events
 
-    async def _run(self, deliver: "Callable[[Piece, Stream], Awaitable[None]]") -> None:
+    async def _run(self, deliver: "Callable[[Piece, MeteredStream], Awaitable[None]]") -> None:
         """Deliver the pieces of all choices as they come. The first failure ends them all."""
 
-        async def follow(stream: "Stream", first_index: int) -> None:
+        async def follow(stream: "MeteredStream", first_index: int) -> None:
             async for delta in stream:
                 for piece in self._choices.render(first_index + delta.index, delta):
                     await deliver(piece, stream)
@@ -137,7 +141,7 @@ class _Completion:
             raise failures.exceptions[0] from None
 
 
-def _usage(streams: "list[Stream]") -> Json:
+def _usage(streams: "list[MeteredStream]") -> Json:
     usages = [stream.usage for stream in streams]
     return {
         "prompt_tokens": sum(usage.prompt_tokens for usage in usages),

@@ -11,7 +11,7 @@ from headrace.api.logprobs import by_token_id, finite, id_label, label
 from headrace.api.wire import Json
 
 if TYPE_CHECKING:
-    from headrace.stream import Stream
+    from headrace.api.metrics.metered_stream import MeteredStream
     from headrace.text.tokenizer import Tokenizer
 
 
@@ -41,7 +41,10 @@ class TextChoices:
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, request: TextRequest, tokenizer: "Tokenizer | None", streams: "Sequence[Stream]"
+        self,
+        request: TextRequest,
+        tokenizer: "Tokenizer | None",
+        streams: "Sequence[MeteredStream]",
     ) -> None:
         n = request.params.n
         self._renderers = [

@@ -18,7 +18,7 @@ from headrace.api.served_model import ServedModel
 from headrace.api.wire import Json, new_id
 
 if TYPE_CHECKING:
-    from headrace.stream import Stream
+    from headrace.api.metrics.metered_stream import MeteredStream
 
 _STATUSES: dict[str | None, Status] = {"stop": "completed", "length": "incomplete"}
 
@@ -36,7 +36,7 @@ class ResponseRun:
         self._body = body
         self._cancelled = False
         self._waiting: anyio.CancelScope | None = None
-        self._stream: Stream | None = None
+        self._stream: MeteredStream | None = None
         self._output_ids: list[int] = []
         self._finish_reason: str | None = None
         self._credit = self._lent_tokens = 0
@@ -108,7 +108,7 @@ class ResponseRun:
 
     async def _relay(
         self,
-        stream: "Stream",
+        stream: "MeteredStream",
         response: Response,
         events: Iterator[Json | None],
         send: Send | None,
@@ -134,7 +134,7 @@ class ResponseRun:
             self.failure = self.failure or report(failure)
 
     async def _end_when_cancelled(
-        self, stream: "Stream", response: Response, end: Callable[[], None]
+        self, stream: "MeteredStream", response: Response, end: Callable[[], None]
     ) -> None:
         """The relay may be stuck on a client that has stopped reading, and a child cannot wait.
 
@@ -157,7 +157,7 @@ class ResponseRun:
             self.on_accepted(response)
 
     def _end(
-        self, request: ResponseRequest, past: Past, stream: "Stream", response: Response
+        self, request: ResponseRequest, past: Past, stream: "MeteredStream", response: Response
     ) -> None:
         if response.status != "in_progress":
             return

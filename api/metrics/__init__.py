@@ -1,0 +1,1 @@
+"""What `/metrics` reports, under the names of vLLM where the meaning is the same."""

@@ -1,0 +1,1 @@
+"""A chat page for trying the model in a browser."""
