@@ -38,12 +38,12 @@ def main() -> None:
         check_contents(wheel, source)
 
         ready = serve_once(install(wheel, scratch / "from-wheel"))
-        assert "device='cpu (" in ready, ready
+        assert ready.startswith("cpu ("), ready
         print(f"From the wheel: {ready}")
 
         no_compiler = dict.fromkeys(["CC", "CXX"], str(scratch / "no-such-compiler"))
         ready = serve_once(install(sdist, scratch / "no-compiler", no_compiler))
-        assert "device='reference (" in ready, ready
+        assert ready.startswith("reference ("), ready
         assert "C++ compiler" in ready, ready
         print(f"Without a compiler: {ready}")
 
@@ -96,9 +96,9 @@ def install(package: Path | str, home: Path, env: Mapping[str, str] | None = Non
 
 
 def serve_once(home: Path) -> str:
-    """Get one completion from the environment's server, stop it and return its ready line."""
+    """Get one completion from the environment's server, stop it and return its device."""
     with run_server(home, SMOLLM, command=[home / "bin" / "headrace"]) as server:
-        ready = server.wait_ready()
+        ready: str = server.wait_ready()["device"]
         request = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 1}
         status, _, reply = server.request("/v1/completions", request)
         assert status == 200, reply

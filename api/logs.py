@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import structlog
 from aiohttp.http import HttpProcessingError
-from structlog.typing import EventDict
+from structlog.typing import EventDict, Processor
 from tqdm import tqdm
 
 from headrace import Progress
@@ -25,12 +25,7 @@ def configure_logs() -> None:
             _add_request_id,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(),
-                sort_keys=False,
-                # The default formatter prints local variables, and so prompts.
-                exception_formatter=structlog.dev.plain_traceback,
-            ),
+            *_renderers(),
         ],
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
@@ -47,6 +42,14 @@ def without_message(error: BaseException) -> str:
     return "\n".join(
         [*(without_message(cause) for cause in causes if cause), frames + type(error).__name__]
     )
+
+
+def _renderers() -> list[Processor]:
+    # Plain tracebacks in both: structlog's richer ones print local variables, and so prompts.
+    if sys.stderr.isatty():
+        plain = structlog.dev.plain_traceback
+        return [structlog.dev.ConsoleRenderer(sort_keys=False, exception_formatter=plain)]
+    return [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
 
 
 def _add_request_id(_: object, __: str, event: EventDict) -> EventDict:

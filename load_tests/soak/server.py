@@ -1,6 +1,5 @@
 """A server in a process of its own, whose counts can be read while it runs."""
 
-import re
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
@@ -14,6 +13,7 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from headrace.load_tests.exchange import BenchError
+from headrace.load_tests.server_log import find_entry
 from headrace.stats import Stats
 
 LAUNCHER = ("-m", f"{__package__}.launcher")
@@ -65,8 +65,10 @@ class WatchedServer:
         if (code := self._process.returncode) != 0:
             faults.append("the server did not stop" if code is None else f"it exited with {code}")
         log = _read(self._log)
-        if found := re.search(r"Traceback \(most recent call last\)|\[error", log):
-            start = log.rfind("\n", 0, found.start()) + 1
+        if entry := find_entry(log, level="error"):
+            faults.append(f"the server logged an error: {entry}")
+        elif (found := log.find("Traceback (most recent call last)")) >= 0:
+            start = log.rfind("\n", 0, found) + 1
             faults.append(f"the server logged an error:\n{log[start : start + 3000]}")
         return faults
 
@@ -83,11 +85,11 @@ async def watched_server(
         )
         try:
             deadline = anyio.current_time() + _START_SECONDS
-            while not (ready := re.search(r"\] ready +url=(\S+) ", text := _read(log))):
+            while not (ready := find_entry(text := _read(log), event="ready")):
                 if process.returncode is not None or anyio.current_time() > deadline:
                     raise BenchError(f"the server did not start:\n{text[-1000:]}")
                 await anyio.sleep(0.05)
-            yield WatchedServer(process, ready[1], log)
+            yield WatchedServer(process, ready["url"], log)
         finally:
             with anyio.move_on_after(_STOP_SECONDS, shield=True):
                 await process.aclose()  # Closes its stdin, and kills it if it outstays the time.

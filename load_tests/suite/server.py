@@ -1,7 +1,6 @@
 """`headrace serve` in a process of its own, on a free port of the loopback interface."""
 
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ import anyio
 import psutil
 
 from headrace.load_tests.exchange import BenchError
+from headrace.load_tests.server_log import find_entry
 from headrace.load_tests.trace_file import Slice, read_trace
 
 _START_SECONDS = 900  # The first start may download the model.
@@ -58,13 +58,12 @@ async def running_server(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        pattern = r"\] ready +url=(\S+) device='?(.*?)'? context_length"
-        while not (ready := re.search(pattern, text := log.read_text(errors="replace"))):
+        while not (ready := find_entry(text := log.read_text(errors="replace"), event="ready")):
             if process.returncode is not None or time.monotonic() > started + _START_SECONDS:
                 raise BenchError(f"the server did not start:\n{text[-1000:]}")
             await anyio.sleep(0.02)
         seconds = time.monotonic() - started
-        yield Server(ready[1], ready[2], seconds, psutil.Process(process.pid), folder)
+        yield Server(ready["url"], ready["device"], seconds, psutil.Process(process.pid), folder)
     finally:
         with anyio.move_on_after(_STOP_SECONDS, shield=True):
             await process.aclose()  # Closes its stdin, and kills it if it outstays the time.

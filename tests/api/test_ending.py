@@ -98,7 +98,7 @@ def check_ids_and_secrets(server):
         headers = BEARER | {"X-Request-Id": given}
         request_id = server.request("/v1/completions", body, headers=headers)[1]["X-Request-Id"]
         assert (request_id == given) == is_kept
-        server.wait_for_log(f"request ended .* request_id={request_id}\n")
+        server.wait_for_log(f'"request ended".* "request_id": "{request_id}"')
     assert server.request("/v1/completions?hidden", body)[0] == 401
     assert send_raw(server, b"GET / HTTP/1.1\r\nAuthorization: hidden\x00\r\n\r\n") == b"400"
     with open_socket(server, additional_headers=BEARER, subprotocols=["hidden"]):

@@ -1,3 +1,9 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
 import pytest
 from structlog.testing import capture_logs
 
@@ -7,6 +13,44 @@ from headrace.api.logs import ProgressBars, ProgressLines, without_message
 START_UP = [
     Progress(phase, done, 10**8) for phase in ("download", "load") for done in (0, 10**7, 10**8)
 ]
+LOGS_A_FAILURE = """
+from headrace.api.logs import configure_logs, log
+
+configure_logs()
+log.info("listening", model="two\\nlines")
+prompt = "hid" + "den"
+try:
+    raise OSError("the device is gone")
+except OSError as error:
+    log.error("the engine failed", exc_info=error)
+"""
+
+
+def test_off_a_terminal_each_entry_is_one_line_of_json():
+    done = subprocess.run([sys.executable, "-c", LOGS_A_FAILURE], capture_output=True, text=True)
+
+    listening, failure = map(json.loads, done.stderr.splitlines())
+    assert listening.pop("timestamp").endswith("Z")
+    assert listening == {"event": "listening", "level": "info", "model": "two\nlines"}
+    assert failure["level"] == "error"
+    assert failure["exception"].endswith("OSError: the device is gone")
+    assert "hidden" not in done.stderr
+
+
+def test_a_terminal_gets_readable_lines():
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen:
+        subprocess.run([sys.executable, "-c", LOGS_A_FAILURE], stderr=theirs, check=True)
+        os.write(theirs, b"the end")
+        shown = b""
+        while not shown.endswith(b"the end"):
+            shown += screen.read(4096)
+        os.close(theirs)
+
+    assert b"the engine failed" in shown
+    assert b"\nOSError: the device is gone" in shown
+    assert b'"event"' not in shown
+    assert b"hidden" not in shown
 
 
 def test_a_terminal_gets_a_full_bar_for_each_phase(capsys):

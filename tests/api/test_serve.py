@@ -64,7 +64,7 @@ def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams(tmp_path, 
         server.wait_ready()
         assert server.request("/health")[0] == 200
         assert server.url.startswith("http://127.0.0.1:")
-        assert "] load " in server.log
+        assert server.wait_for_event("load")["total_mb"] > 0
 
         client = openai.OpenAI(base_url=server.base_url, api_key="unused")
         assert [(model.id, model.max_model_len) for model in client.models.list()] == [

@@ -28,7 +28,7 @@ class Server:
     def __init__(self, process, log_path):
         self.process = process
         self._log_path = log_path
-        self.url = self.wait_for_log(r"listening +url=(\S+) ")[1]
+        self.url = self.wait_for_event("listening")["url"]
         self.base_url = f"{self.url}/v1"
 
     @property
@@ -45,8 +45,11 @@ class Server:
             assert time.monotonic() < deadline, self.log
             time.sleep(0.02)
 
+    def wait_for_event(self, event):
+        return json.loads(self.wait_for_log(rf'(?m)^{{.*"event": "{event}".*\n')[0])
+
     def wait_ready(self):
-        return self.wait_for_log(r"\] (ready .*)\n")[1]
+        return self.wait_for_event("ready")
 
     def request(self, path, body=None, method=None, headers=None):
         """The status, headers and bytes of the reply. Unlike the SDK, it sends any body."""
