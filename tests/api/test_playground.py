@@ -6,7 +6,7 @@ from posixpath import dirname, join, normpath
 import aiohttp
 import pytest
 
-from headrace.api.access import Access
+from headrace.api.access import KEY_PROTOCOL, Access
 from headrace.api.app import listening
 from headrace.api.served_model import ServedModel
 
@@ -50,3 +50,13 @@ async def test_the_policy_allows_no_inline_code_and_no_other_origin(visitor):
 @pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/playground/routes.py"])
 async def test_nothing_else_is_opened_along_with_the_page(visitor, path):
     assert (await visitor.get(path)).status == 401
+
+
+@pytest.mark.parametrize(("offered", "status"), [("a%2fb%3d", 200), ("a/b=", 200), ("a%2fb", 401)])
+async def test_a_key_may_be_percent_encoded_as_the_page_offers_it(offered, status):
+    headers = {"Sec-WebSocket-Protocol": f"responses, {KEY_PROTOCOL}{offered}"}
+    async with (
+        listening(ServedModel("smol"), "127.0.0.1", 0, Access(api_key="a/b=")) as url,
+        aiohttp.ClientSession(url) as session,
+    ):
+        assert (await session.get("/metrics", headers=headers)).status == status
