@@ -146,6 +146,18 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
         help="a step that takes longer fails the engine (default: 600)",
     )
     flag(
+        "--grammar-characters",
+        type=int,
+        metavar="N",
+        help="longest schema, regex or set of tools that is enforced (default: 1048576)",
+    )
+    flag(
+        "--grammar-seconds",
+        type=float,
+        metavar="SECONDS",
+        help="CPU time that compiling one of those may take (default: 3)",
+    )
+    flag(
         "--step-tokens",
         type=int,
         metavar="TOKENS",

@@ -99,7 +99,13 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     vocab_size = min(config.vocab_size, tokenizer.size)
     eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
     # Now and not on first use: it holds the GIL for a moment, which running streams would feel.
-    grammars = GuardedCompiler(tokenizer.to_json(), vocab_size, eos_token_ids)
+    grammars = GuardedCompiler(
+        tokenizer.to_json(),
+        vocab_size,
+        eos_token_ids,
+        max_characters=options.grammar_characters,
+        max_cpu_seconds=options.grammar_seconds,
+    )
     device = device_for(vocab_size)
     return LoadedModel(
         device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars

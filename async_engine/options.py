@@ -42,6 +42,10 @@ class EngineOptions:
     """Most sequences queued beyond those that can run. More are refused as overload."""
     step_timeout: Annotated[float, Meta(ge=0.01, le=1e9)] = 600.0
     """Seconds after which a step that has not landed fails the engine."""
+    grammar_characters: _Positive = 1 << 20
+    """Longest schema, regex or set of tools that is enforced, as JSON."""
+    grammar_seconds: Annotated[float, Meta(ge=1e-3, le=1e6)] = 3.0
+    """CPU time after which compiling one is stopped, and the request refused."""
     step_tokens: Annotated[int, Meta(ge=1, le=2**17)] | None = None
     """Most tokens computed in one step. Longer prompts are read in chunks."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
@@ -76,5 +80,7 @@ class EngineKeywords(TypedDict, total=False):
     max_running: int | None
     max_waiting: int
     step_timeout: float
+    grammar_characters: int
+    grammar_seconds: float
     step_tokens: int | None
     threads: int | None

@@ -6,6 +6,7 @@ which costs about ten milliseconds.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import resource
@@ -14,6 +15,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Collection
 
 import psutil
@@ -21,11 +23,12 @@ import psutil
 from headrace.sampler.grammar import Grammar, GrammarCompiler, GrammarSource
 from headrace.sampler.validation import InvalidRequest, json_text
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
-MAX_CPU_SECONDS = 3.0
 _MAX_MEMORY_BYTES = 1 << 30
 # Less than any thread that compiles or masks has, so what passes here has room to spare there.
 _STACK_BYTES = 1 << 20
+# Clients send the same few schemas again and again.
+_REMEMBERED = 1024
+_SECONDS_AT_FULL_PRIORITY = 0.2
 _STARTED, _FINISHED = b"s", b"f"
 
 
@@ -39,26 +42,39 @@ class GrammarTooCostly(Exception):
 
 class GuardedCompiler(GrammarCompiler):
     def __init__(
-        self, tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]
+        self,
+        tokenizer_json: str,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+        *,
+        max_characters: int,
+        max_cpu_seconds: float,
     ) -> None:
+        self._max_characters, self._max_cpu_seconds = max_characters, max_cpu_seconds
         super().__init__(tokenizer_json, vocab_size, eos_token_ids)
         self._arguments = tokenizer_json, vocab_size, sorted(eos_token_ids)
+        self._passed: deque[bytes] = deque(maxlen=_REMEMBERED)
         self._lock = threading.Lock()
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._closed = False
 
     def compile(self, param: str, whole: GrammarSource, *parts: GrammarSource) -> Grammar:
         text = json_text(param, [whole, *parts])
-        if len(text) > MAX_GRAMMAR_CHARACTERS:
-            size = f"it is {len(text)} characters long, and the limit is {MAX_GRAMMAR_CHARACTERS}"
+        if len(text) > self._max_characters:
+            size = f"it is {len(text)} characters long, and the limit is {self._max_characters}"
             raise GrammarTooCostly(param, size)
-        outcome = self._try(text)
+        digest = hashlib.blake2b(text.encode()).digest()
+        if digest not in self._passed:
+            self._judge(param, self._try(text))
+            self._passed.append(digest)
+        return super().compile(param, whole, *parts)
+
+    def _judge(self, param: str, outcome: bytes) -> None:
         if not outcome:
             raise OSError("the process that tries grammars did not start")
         if outcome != _STARTED + _FINISHED:
-            limits = f"compiling it takes over {MAX_CPU_SECONDS:g} s, or too much memory or depth"
-            raise GrammarTooCostly(param, limits)
-        return super().compile(param, whole, *parts)
+            limits = f"over {self._max_cpu_seconds:g} s, or too much memory or depth"
+            raise GrammarTooCostly(param, f"compiling it takes {limits}")
 
     def close(self) -> None:
         """Ends the trials under way too. This blocks."""
@@ -72,7 +88,7 @@ class GuardedCompiler(GrammarCompiler):
             ours.settimeout(None)  # The application may have set a default.
             with theirs, self._lock:
                 socket.send_fds(self._control(), [b"."], [theirs.fileno()])
-            ours.sendall(f"{MAX_CPU_SECONDS} {text}".encode())
+            ours.sendall(f"{self._max_cpu_seconds} {text}".encode())
             ours.shutdown(socket.SHUT_WR)
             return ours.recv(1) + ours.recv(1)
 
@@ -129,7 +145,9 @@ def _serve(control: socket.socket) -> None:
 def _trial(compiler: GrammarCompiler, connection: socket.socket) -> None:
     connection.settimeout(None)
     seconds, _, text = connection.makefile("rb").read().partition(b" ")
-    os.nice(10)  # Running streams come first.
+    # A long trial gives way to running streams. A short one would starve behind them.
+    lower = os.PRIO_PROCESS, os.getpid(), 10
+    threading.Timer(_SECONDS_AT_FULL_PRIORITY, os.setpriority, lower).start()
     for kind, limit in (
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_STACK, _STACK_BYTES),

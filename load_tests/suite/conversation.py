@@ -52,6 +52,7 @@ async def conversation(bench: Bench) -> AsyncIterator[Row]:
         assert isinstance(target, WebsocketTarget)
         turns = [await _last_turn(bench, target) for _ in range(bench.repeats)]
         constrained, free = (partial(_rate, bench, target, form) for form in (_FORMAT, {}))
+        await constrained()  # The first grammar also starts the process that tries them.
         figure = f"{SCHEMA_STREAMS} streams under a JSON schema"
         schema = await bench.compare(figure, "tokens/s", constrained, "unconstrained", free)
         cancels = [await _cancel(target) for _ in range(bench.size(CANCELS))]

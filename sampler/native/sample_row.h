@@ -115,8 +115,13 @@ void adjust(float* logits, int size, const Slot& slot, const Row& row, const uin
   }
   for (int start = 0; mask && start < size; start += 32) {
     const uint32_t word = mask[start / 32];
-    for (int bit = 0, count = std::min(32, size - start); bit < count; ++bit) {
-      logits[start + bit] = word >> bit & 1 ? logits[start + bit] : kImpossible;
+    if (word == 0) {
+      std::fill_n(logits + start, std::min(32, size - start), kImpossible);
+      continue;
+    }
+    // Most words are all of one kind, so this goes by the forbidden bits and not by every token.
+    for (uint32_t forbidden = ~word; forbidden; forbidden &= forbidden - 1) {
+      if (const int token = start + __builtin_ctz(forbidden); token < size) logits[token] = kImpossible;
     }
   }
   for (const auto& [token, count] : slot.counts) {

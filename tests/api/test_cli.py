@@ -12,7 +12,8 @@ def test_every_engine_option_has_a_flag():
     flags = (
         "--device reference --dtype float32 --revision v1 --no-overlap --context-length 64 "
         "--kv-cache-size 1MiB --max-running 2 --step-tokens 32 --threads 1 --load-format dummy "
-        "--quantization int8 --speculate --trace trace.json --max-waiting 8 --step-timeout 5"
+        "--quantization int8 --speculate --trace trace.json --max-waiting 8 --step-timeout 5 "
+        "--grammar-characters 99 --grammar-seconds 1"
     )
     arguments = vars(build_parser().parse_args(["serve", "model", *flags.split()]))
 

@@ -19,6 +19,7 @@ from headrace import (
 from headrace.intake import TOKENIZING_THREADS
 from headrace.sampler import grammar_trial
 from headrace.sampler.grammar import GrammarCompiler
+from headrace.sampler.grammar_trial import GuardedCompiler
 from headrace.text.tokenizer import Tokenizer
 from tests.support.fake_device import FakeDevice, until, until_idle, until_still
 
@@ -146,10 +147,9 @@ async def test_an_exception_while_preparing_fails_that_request_alone(tiny_llama,
 async def test_a_costly_grammar_is_refused_and_never_compiled_here(tiny_llama, monkeypatch):
     tool = {"type": "function", "function": {"name": "f", "parameters": DEEP_SCHEMA}}
     chat = Chat([{"role": "user", "content": "hi"}], tools=[tool], tool_choice="required")
-    monkeypatch.setattr(grammar_trial, "MAX_CPU_SECONDS", 0.2)
     monkeypatch.setattr("headrace.admission.MAX_CHARACTERS_PER_TOKEN", 10_000)
     monkeypatch.setattr("headrace.admission._output_limit", lambda *_: 1)
-    async with AsyncEngine(tiny_llama, device="cpu", threads=1) as engine:
+    async with AsyncEngine(tiny_llama, device="cpu", threads=1, grammar_seconds=0.2) as engine:
         with monkeypatch.context() as here:
             here.setattr(GrammarCompiler, "compile", lambda *_: 1 / 0)
             for prompt, fields, param in [
@@ -169,8 +169,7 @@ async def test_a_costly_grammar_is_refused_and_never_compiled_here(tiny_llama, m
 
 
 async def test_ten_costly_grammars_hold_nobody_up_and_end_with_the_engine(tiny_llama, monkeypatch):
-    monkeypatch.setattr(grammar_trial, "MAX_CPU_SECONDS", 100)
-    async with AsyncEngine(tiny_llama, device="cpu", threads=1) as engine:
+    async with AsyncEngine(tiny_llama, device="cpu", threads=1, grammar_seconds=100) as engine:
         costly = start(engine, 10, params=SamplingParams(json_schema=SLOW_SCHEMA))
         await until(lambda: len(trial_processes()) == 11)
         processes = trial_processes()
@@ -186,3 +185,12 @@ async def test_ten_costly_grammars_hold_nobody_up_and_end_with_the_engine(tiny_l
             return True
 
     await until(lambda: all(map(is_over, processes)))
+
+
+async def test_a_grammar_that_passed_is_not_tried_again(tiny_llama, monkeypatch):
+    tried, attempt = [], GuardedCompiler._try
+    monkeypatch.setattr(GuardedCompiler, "_try", lambda *a: tried.append(a) or attempt(*a))
+    async with AsyncEngine(tiny_llama, device="cpu", threads=1) as engine:
+        for regex in ("a", "b", "a"):
+            assert (await engine.generate("hi", SamplingParams(regex=regex))).text == regex
+    assert len(tried) == 2
