@@ -80,9 +80,9 @@ async def serve(
             return 1
         # Torch and transformers leave a large heap that every full collection would walk.
         gc.freeze()
-        # A pause is as long as what has piled up, so young objects are looked at often. A full
-        # collection walks every open connection, so it is made rare.
-        gc.set_threshold(1_000, 0, 1_000)
+        # A step of 256 streams allocates a few thousand short-lived containers. Survivors move on
+        # at once, since a pause is as long as what has piled up, and full collections stay rare.
+        gc.set_threshold(5_000, 0, 100)
         served.attach(engine)
         log.info(
             "ready",

@@ -35,6 +35,7 @@ class ResponseRun:
         self._scope = scope
         self._body = body
         self._cancelled = False
+        self._is_over = anyio.Event()
         self._waiting: anyio.CancelScope | None = None
         self._stream: MeteredStream | None = None
         self._output_ids: list[int] = []
@@ -44,6 +45,7 @@ class ResponseRun:
     def cancel(self) -> None:
         """End the response as cancelled, whether or not it has begun."""
         self._cancelled = True
+        self._is_over.set()
         if self._stream is not None:
             self._stream.abort()
         if self._waiting is not None:
@@ -67,8 +69,9 @@ class ResponseRun:
         events = events_of(response)
         parent = self._find_parent(request)
         if parent:
-            with self._until_cancelled():
-                await parent.ended()
+            with anyio.CancelScope() as self._waiting:
+                if not self._cancelled:
+                    await parent.ended()
         if parent and parent.status == "in_progress":
             self._open(request, response)
             response.end("cancelled", Usage(0, 0, 0))
@@ -101,7 +104,8 @@ class ResponseRun:
                     async with anyio.create_task_group() as tasks:
                         tasks.start_soon(self._end_when_cancelled, stream, response, end)
                         await self._relay(stream, response, events, send, window)
-                        tasks.cancel_scope.cancel()
+                        # Not by cancelling, whose exception would tie the request into a cycle.
+                        self._is_over.set()
                 finally:
                     # Also on a disconnect: a client may come back and go on from what it heard.
                     end()
@@ -140,16 +144,9 @@ class ResponseRun:
 
         Cancelling that write would not do: aiohttp shares one waiter among a socket's writers.
         """
-        with self._until_cancelled():
-            await anyio.sleep_forever()
+        await self._is_over.wait()
         await self._relay(stream, response, iter(()), None)
         end()
-
-    def _until_cancelled(self) -> anyio.CancelScope:
-        self._waiting = anyio.CancelScope()
-        if self._cancelled:
-            self._waiting.cancel()
-        return self._waiting
 
     def _open(self, request: ResponseRequest, response: Response) -> None:
         self._store.open(response, None if request.fields.store else self._scope)

@@ -44,7 +44,8 @@ class PagedStep:
         self._layer = 0
         self._masks: dict[tuple[int, Visibility | None], Tensor] = {}
         alike: defaultdict[tuple[int, int], list[tuple[int, Span]]] = defaultdict(list)
-        positions, new_places = [], []
+        positions: list[int] = []
+        new_places = []
         for span in spans:
             size, end = len(span.token_ids), span.start + len(span.token_ids)
             alike[size, end.bit_length()].append((len(positions), span))

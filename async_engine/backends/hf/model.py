@@ -100,7 +100,7 @@ def _load(folder: Path, config: HfConfig, dtype: torch.dtype) -> Any:
         raise config.refusal("transformers cannot build it", error) from error
     check_weights_fit(shell.num_parameters(), dtype.itemsize, "dtype bfloat16")
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             attn_implementation="eager",
@@ -112,6 +112,7 @@ def _load(folder: Path, config: HfConfig, dtype: torch.dtype) -> Any:
     except Exception as error:
         advice = "its safetensors weights did not load, so check them or download them again"
         raise config.refusal(advice, error) from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise LoadError(f"the weights in {folder} lack {missing[0]}, which config.json implies")
     return model
