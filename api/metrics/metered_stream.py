@@ -24,8 +24,6 @@ class MeteredStream:
 
     def __init__(self, stream: "Stream", choices: int, tally: Tally, started: float) -> None:
         self.prompt_token_ids = stream.prompt_token_ids
-        self.credit = stream.credit
-        self.abort = stream.abort
         self._stream = stream
         self._tally = tally
         self._started = started
@@ -35,6 +33,12 @@ class MeteredStream:
     @property
     def usage(self) -> Usage:
         return self._stream.usage
+
+    def credit(self, tokens: int) -> None:
+        self._stream.credit(tokens)
+
+    def abort(self) -> None:
+        self._stream.abort()
 
     def __aiter__(self) -> Self:
         return self

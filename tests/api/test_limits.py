@@ -265,7 +265,9 @@ def connections(monkeypatch):
 
 async def stall(engine, connection):
     """Let time pass for a connection that is full, until its streams are failed."""
-    await until(lambda: connection.transport.get_write_buffer_size() > 2**16)
+    # A paused writer resumes only below the low-water mark, so it may rest anywhere above it.
+    low_water, _ = connection.transport.get_write_buffer_limits()
+    await until(lambda: connection.transport.get_write_buffer_size() > low_water)
     while connection.on_stall:
         connection.look()
     await until_idle(engine)
