@@ -88,7 +88,8 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
     flag(
         "--dtype",
         choices=get_args(Dtype),
-        help="type of the weights and the KV cache; the native CPU kernels take bfloat16 alone",
+        help="type of the weights and the KV cache; the native CPU kernels take bfloat16 alone "
+        "(default: auto)",
     )
     flag(
         "--quantization",
@@ -131,7 +132,7 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
         "--max-running",
         type=int,
         metavar="N",
-        help="most sequences generating at once; the rest wait",
+        help="most sequences generating at once; the rest wait (default: CPU 128, GPU 256)",
     )
     flag(
         "--max-waiting",
@@ -161,7 +162,8 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
         "--step-tokens",
         type=int,
         metavar="TOKENS",
-        help="most tokens computed in one step; longer prompts are read in chunks",
+        help="most tokens computed in one step; longer prompts are read in chunks "
+        "(default: CPU 256, GPU 4096)",
     )
     flag(
         "--threads",

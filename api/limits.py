@@ -61,7 +61,7 @@ class Limits:
 
     max_body_bytes: int = field(
         default=MAX_BODY_BYTES,
-        metadata=_flag(byte_size, "a request body, decompressed, or a websocket message", 1),
+        metadata=_flag(byte_size, "largest body, decompressed, or websocket message", 1),
     )
     max_json_depth: int = field(
         # Python's own recursion limit lies not far above the highest.

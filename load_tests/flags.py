@@ -56,15 +56,17 @@ def _build_parser() -> argparse.ArgumentParser:
     target("--engine", metavar="MODEL", help="load this model here, in place of a URL")
 
     flag, add = group("target")
-    add("--api", choices=APIS, help="default: as the URL suggests, or else completions")
-    flag("--model", str, "NAME", "default: the first that the server lists")
+    add("--api", choices=APIS, help="the route to load (default: the URL's, or completions)")
+    flag("--model", str, "NAME", "the model to ask for (default: the first that the server lists)")
     add(
         "--api-key",
         metavar="KEY",
         default=os.environ.get(API_KEY_VARIABLE),
         help=f"a bearer token (default: ${API_KEY_VARIABLE})",
     )
-    flag("--engine-options", _json_object, "JSON", 'such as {"device": "fake:10"}', {})
+    flag(
+        "--engine-options", _json_object, "JSON", 'for --engine, such as {"device": "fake:10"}', {}
+    )
 
     flag, add = group("load")
     flag("--conversations", count, "N", "how many to send; each has --turns requests", 64)
@@ -77,8 +79,8 @@ def _build_parser() -> argparse.ArgumentParser:
 
     flag, add = group("prompts")
     flag("--prompts", Path, "FILE", "JSON Lines, in place of made-up prompts")
-    flag("--prompt-tokens", count, "N", "new in each turn", 128)
-    flag("--output-tokens", count, "N", "in each reply", 64)
+    flag("--prompt-tokens", count, "N", "new prompt tokens in each turn", 128)
+    flag("--output-tokens", count, "N", "tokens in each reply", 64)
     flag("--turns", count, "N", "requests in a conversation", 1)
     flag("--shared-prefix", count, "N", "tokens that conversations begin with alike", 0)
     flag("--prefixes", count, "N", "how many different shared prefixes", 1)
@@ -93,12 +95,12 @@ def _build_parser() -> argparse.ArgumentParser:
     flag("--max-gap", _amount, "MS", "longest gap between frames")
     flag("--max-total", _amount, "MS", "time for the whole request")
     add("--sweep", action="store_true", help="find the highest rate within them, from --rate or 1")
-    flag("--good-percent", _amount, "N", "of requests must be good for a rate to pass", 95)
-    flag("--probe-seconds", _amount, "SECONDS", "of arrivals at each rate", 20)
+    flag("--good-percent", _amount, "N", "share of good requests that lets a rate pass", 95)
+    flag("--probe-seconds", _amount, "SECONDS", "how long a sweep tries each rate", 20)
 
     flag, add = group("output")
     flag("--json", Path, "FILE", "write the figures as JSON")
-    flag("--plot", Path, "FILE", "draw them, as .png, .svg or .pdf")
+    flag("--plot", Path, "FILE", "draw the figures, as .png, .svg or .pdf")
     return parser
 
 

@@ -45,8 +45,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Draw a few steps of a trace.")
     parser.add_argument("trace", type=Path, help="from headrace serve --trace")
     parser.add_argument("picture", type=Path, help="a .png, .svg or .pdf file to write")
-    parser.add_argument("--steps", type=count, default=5, help="how many (default: 5)")
-    parser.add_argument("--first", type=int, metavar="STEP", help="default: the middle of the run")
+    parser.add_argument("--steps", type=count, default=5, help="steps to draw (default: 5)")
+    parser.add_argument(
+        "--first",
+        type=int,
+        metavar="STEP",
+        help="the first step to draw (default: the middle of the run)",
+    )
     try:
         draw(**vars(parser.parse_args()))
     except BenchError as error:

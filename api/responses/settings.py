@@ -28,10 +28,10 @@ class ResponseSettings:
             help="what a new response on a socket cancels first (default: %(default)s)",
         )
         for name, kind, meaning in (
-            ("store_bytes", byte_size, "memory for ended responses"),
-            ("store_seconds", seconds, "how long an unused response is kept"),
+            ("store_bytes", byte_size, "memory for ended responses, in bytes or such as 64MiB"),
+            ("store_seconds", seconds, "seconds for which an unused response is kept"),
             ("max_background", count, "most background responses unfinished at once"),
-            ("ping_seconds", seconds, "time between websocket pings"),
+            ("ping_seconds", seconds, "seconds between websocket pings"),
         ):
             group.add_argument(
                 "--" + name.replace("_", "-"),

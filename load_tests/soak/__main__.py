@@ -20,12 +20,22 @@ _OPEN_FILES = 4096
 def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m headrace.load_tests.soak", description=__doc__)
     flag = parser.add_argument
-    flag("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    flag(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="the model to serve (default: %(default)s)",
+    )
     flag("--minutes", type=float, default=10.0, help="time in the crowd (default: %(default)s)")
-    flag("--device", help="default: auto, or fake:10 with --sockets")
-    flag("--kv-cache-size", default="24MiB", help="small, so that it fills (default: %(default)s)")
-    flag("--store-bytes", default=str(2**20), help="small too (default: %(default)s)")
-    flag("--seed", type=int, default=0, help="of the clients' choices (default: %(default)s)")
+    flag("--device", help="as for headrace serve (default: auto, or fake:10 with --sockets)")
+    flag(
+        "--kv-cache-size",
+        default="24MiB",
+        help="KV pool, small so that it fills (default: %(default)s)",
+    )
+    flag(
+        "--store-bytes", default=str(2**20), help="response store, small too (default: %(default)s)"
+    )
+    flag("--seed", type=int, default=0, help="seed of the clients' choices (default: %(default)s)")
     flag("--sockets", action="store_true", help="instead: 1,000 sockets, 100 of them stalled")
     flags = parser.parse_args(argv)
     if not 0 < flags.minutes <= _LONGEST_MINUTES:

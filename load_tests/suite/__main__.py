@@ -75,10 +75,22 @@ def _part_names(text: str) -> list[str]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     flag = parser.add_argument
-    flag("--only", type=_part_names, default=list(PARTS), metavar="A,B", help=", ".join(PARTS))
-    flag("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    flag(
+        "--only",
+        type=_part_names,
+        default=list(PARTS),
+        metavar="A,B",
+        help=f"the parts to run, of {', '.join(PARTS)} (default: all)",
+    )
+    flag(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="the model to measure (default: %(default)s)",
+    )
     flag("--peer", metavar="URL", help="a running server of the same model, to take turns with")
-    flag("--repeats", type=count, metavar="N", help="default: 3, or 1 with --quick")
+    flag(
+        "--repeats", type=count, metavar="N", help="runs of each figure (default: 3, or 1 if quick)"
+    )
     flag("--device", default="cpu", help="as for headrace serve (default: %(default)s)")
     flag("--quick", action="store_true", help="an eighth of the sizes, to see that it all runs")
     flags = parser.parse_args(argv)
