@@ -1,0 +1,471 @@
+"""The README and docs/ say what is so: samples run, commands parse, links and flags exist."""
+
+import argparse
+import ast
+import inspect
+import io
+import json
+import re
+import runpy
+import shlex
+import textwrap
+from contextlib import asynccontextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import aiohttp
+import anyio
+import pytest
+
+import headrace
+from headrace.api.access import Access
+from headrace.api.cli import build_parser
+from headrace.cache.block_pool import BLOCK_SIZE
+from headrace.load_tests.flags import parse_flags
+from headrace.load_tests.prompt_file import read_prompts
+from tests.support import SMOLLM
+from tests.support.server import LAST_EVENTS, checked_event, deltas_of, serving, sse_chunks
+
+pytestmark = pytest.mark.anyio
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+ADDRESS = "127.0.0.1:8000"
+UNCACHED_TAIL = BLOCK_SIZE
+"""Only full blocks are cached, and a turn's last token is never computed."""
+PROGRAMS = {
+    "headrace serve": None,
+    "headrace chat": None,
+    "headrace-bench": "headrace.load_tests",
+    "python -m headrace.load_tests.suite": "headrace.load_tests.suite",
+    "python -m headrace.load_tests.soak": "headrace.load_tests.soak",
+    "python -m headrace.load_tests.overlap": "headrace.load_tests.overlap",
+}
+"""With the module to run, for those that build their parser only as they start."""
+
+_PIECE = re.compile(
+    r"^#+ (?P<heading>[^\n]+)$"
+    r"|^```(?P<language>\w*)\n(?P<fenced>.*?)^```$"
+    r"|(?<=\n\n)(?P<indented>(?: {4}[^\n]*\n)+)",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+class Block(NamedTuple):
+    section: str
+    language: str
+    code: str
+
+
+class Page:
+    def __init__(self, name):
+        text = PAGES[name].read_text()
+        self.prose = _PIECE.sub(lambda piece: piece["heading"] or "", text)
+        self.anchors, self.blocks = [], []
+        for piece in _PIECE.finditer(text):
+            if heading := piece["heading"]:
+                self.anchors.append(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-"))
+            else:
+                code = piece["fenced"] or textwrap.dedent(piece["indented"])
+                self.blocks.append(Block(f"{name}#{self.anchors[-1]}", piece["language"], code))
+
+    def lines(self):
+        """Whatever could be a command line or name a flag, in a block or in a sentence."""
+        for block in self.blocks:
+            if block.language in (None, "", "sh"):
+                yield from shell_lines(block.code)
+        for span in re.findall(r"`([^`]+)`", self.prose):
+            yield from shell_lines(span.replace("\n", " "))
+
+
+def shell_lines(code):
+    lines = code.replace("\\\n", " ").splitlines()
+    return [re.sub(r"^(\w+=\S+ +)*(\.venv/bin/)?| +# .*", "", line) for line in lines]
+
+
+def program_of(line):
+    return next((name for name in PROGRAMS if f"{line} ".startswith(f"{name} ")), None)
+
+
+def is_sample(block):
+    """Commands that start something long are parsed, not run."""
+    commands = ("headrace", "python -m headrace", "make ", "pip install ", "ray ")
+    lines = shell_lines(block.code)
+    return block.language != "text" and not all(line.startswith(commands) for line in lines)
+
+
+MANUAL = {name: Page(name) for name in PAGES}
+SAMPLES = {}
+for block in filter(is_sample, (block for page in MANUAL.values() for block in page.blocks)):
+    SAMPLES.setdefault(block.section, []).append(block.code)
+TESTED = set()
+
+
+def runs(section):
+    """Pass a section's samples to a test. It unpacks them, so one more fails it."""
+    TESTED.add(section)
+    return pytest.mark.parametrize("samples", [SAMPLES.get(section, [])], ids=[section])
+
+
+def test_every_sample_is_run():
+    assert {section for section in SAMPLES if not section.startswith("clients.md")} == TESTED
+
+
+class Reader:
+    """Does what the manual shows, to a real engine and its server."""
+
+    def __init__(self, engine, url):
+        self.engine, self.url = engine, url
+
+    def local(self, code):
+        return code.replace(ADDRESS, self.url.removeprefix("http://"))
+
+    async def python(self, *samples, **names):
+        """Gives the samples' variables, and what they printed as `printed`."""
+        printed = io.StringIO()
+        names["print"] = partial(print, file=printed)
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code = compile(self.local("".join(samples)), "<sample>", "exec", flags)
+        if code.co_flags & inspect.CO_COROUTINE:
+            await eval(code, names)
+        else:  # It blocks, and the server is on this loop.
+            await anyio.to_thread.run_sync(exec, code, names, abandon_on_cancel=True)
+        return argparse.Namespace(**names, printed=printed.getvalue())
+
+    async def embedded(self, sample):
+        exports = {name: getattr(headrace, name) for name in headrace.__all__}
+        return await self.python(sample, engine=self.engine, **exports)
+
+    async def with_sdk(self, sample):
+        [opening] = SAMPLES["websocket.md#the-websocket"]
+        return await self.python(opening, sample)
+
+    async def curl(self, sample):
+        [line] = shell_lines(self.local(sample))
+        return (await anyio.run_process(shlex.split(line))).stdout
+
+    @asynccontextmanager
+    async def socket(self):
+        async with (
+            aiohttp.ClientSession() as client,
+            client.ws_connect(f"{self.url}/v1/responses") as socket,
+        ):
+            yield socket
+
+
+async def read_until(socket, types=LAST_EVENTS):
+    events = []
+    while not events or events[-1].type not in types:
+        events.append(checked_event(await socket.receive_str()))
+    return events
+
+
+async def start(socket, message):
+    """Gives the id of the response."""
+    await socket.send_str(message)
+    return checked_event(await socket.receive_str()).response.id
+
+
+@pytest.fixture(scope="module")
+async def reader():
+    async with headrace.AsyncEngine(SMOLLM) as engine, serving(engine) as url:
+        yield Reader(engine, url)
+
+
+@runs("README.md#headrace")
+async def test_the_readme_streams_from_a_server_and_from_an_engine(reader, samples):
+    client, program = samples
+
+    assert "Paris" in (await reader.python(client)).printed
+    assert (await reader.python(program)).printed == " 4, 5, 6, 7,"
+
+
+@runs("embedding.md#asyncenginemodel-options")
+async def test_leaving_a_stream_stops_it(reader, samples):
+    ran = await reader.embedded(*samples)
+
+    assert 40 < len(ran.heard) < 200
+    assert [delta.finish_reason async for delta in ran.stream] == ["abort"]
+
+
+@runs("embedding.md#chat")
+async def test_an_embedded_second_turn_reuses_the_first(reader, samples):
+    ran = await reader.embedded(*samples)
+
+    assert ran.second.usage.cached_tokens >= ran.first.usage.total_tokens - UNCACHED_TAIL
+
+
+@runs("embedding.md#structured-output")
+async def test_embedded_output_fits_its_schema(reader, samples):
+    assert json.loads((await reader.embedded(*samples)).printed) == {"capital": "Paris"}
+
+
+@runs("tools.md#tools-and-reasoning")
+async def test_a_tool_call_prints_what_its_comment_says(reader, samples):
+    [sample] = samples
+
+    assert (await reader.embedded(sample)).printed == sample.rpartition("  # ")[2]
+
+
+@runs("responses.md#responses-over-http")
+async def test_a_response_over_http_goes_on_from_another(reader, samples):
+    [sample] = samples
+    ran = await reader.python(sample)
+
+    assert ran.second.usage.input_tokens > ran.first.usage.total_tokens
+    assert ran.second.usage.input_tokens_details.cached_tokens >= 32
+
+
+@runs("http.md#completions")
+async def test_curl_completes_a_prompt(reader, samples):
+    assert json.loads(await reader.curl(*samples))["choices"][0]["text"] == " 4, 5,"
+
+
+@runs("http.md#chat-completions")
+async def test_curl_streams_a_chat(reader, samples):
+    choices = [chunk["choices"][0] for chunk in sse_chunks(await reader.curl(*samples))]
+
+    assert "Hello" in "".join(choice["delta"].get("content") or "" for choice in choices)
+    assert choices[-1]["finish_reason"] == "stop"
+
+
+@runs("http.md#structured-output")
+async def test_curl_gets_one_of_the_choices(reader, samples):
+    assert json.loads(await reader.curl(*samples))["choices"][0]["text"] in ("Paris", "Rome")
+
+
+@runs("websocket.md#the-websocket")
+async def test_the_opening_of_the_websocket_page_raises_a_refusal(reader, samples):
+    [opening] = samples
+    refused = """
+with client.responses.connect() as socket:
+    socket.response.create(input="Hello", top_p=2)
+    finished(socket)
+"""
+    with pytest.raises(RuntimeError, match="top_p"):
+        await reader.python(opening, refused)
+
+
+@runs("websocket.md#responsecreate")
+async def test_a_response_comes_on_its_lane(reader, samples):
+    async with reader.socket() as socket:
+        await start(socket, *samples)
+        events = await read_until(socket)
+
+    assert {event.stream_id for event in events} == {"a"}
+    assert 0 < events[-1].response.usage.output_tokens <= 16
+
+
+@runs("websocket.md#chaining")
+async def test_a_chained_response_knows_its_parent(reader, samples):
+    ran = await reader.with_sdk(*samples)
+
+    assert "Rome" in ran.second.output_text
+    assert (
+        ran.second.usage.input_tokens_details.cached_tokens
+        >= ran.first.usage.total_tokens - UNCACHED_TAIL
+    )
+
+
+@runs("websocket.md#barge-in-added")
+async def test_barge_in_ends_the_story_and_is_answered(reader, samples):
+    ran = await reader.with_sdk(*samples)
+
+    assert (ran.cut_off.status, ran.cut_off.incomplete_details) == ("incomplete", None)
+    assert ran.cut_off.output_text.startswith(ran.heard)
+    assert ran.answer.previous_response_id == ran.story.id
+    assert ran.answer.usage.output_tokens > 0
+
+
+@runs("websocket.md#cancelling-added")
+async def test_both_forms_of_cancel_end_a_response(reader, samples):
+    by_id, by_lane = "".join(samples).splitlines()
+    waiting = {"type": "response.create", "stream_id": "a", "input": "Hello", "window": 1}
+
+    async with reader.socket() as socket:
+        for cancel in (by_id, by_lane):
+            response_id = await start(socket, json.dumps(waiting | {"ignore_eos": True}))
+            await socket.send_str(cancel.replace("resp_...", response_id))
+            last = (await read_until(socket))[-1]
+            assert (last.type, last.response.incomplete_details) == ("response.incomplete", None)
+
+
+@runs("websocket.md#pacing-added")
+async def test_a_window_and_its_credit_bound_the_output(reader, samples):
+    create, credit = "".join(samples).splitlines()
+    allowed = json.loads(create)["window"] + json.loads(credit)["tokens"]
+
+    async with reader.socket() as socket:
+        response_id = await start(socket, create)
+        await socket.send_str(credit.replace("resp_...", response_id))
+        received = 0
+        while received < allowed:
+            event = await socket.receive_json()
+            assert event["type"] not in LAST_EVENTS
+            received += len(event.get("token_ids", ()))
+        await socket.send_json({"type": "response.cancel"})
+        assert (await read_until(socket))[-1].response.usage.output_tokens == allowed
+
+
+@runs("websocket.md#background-responses-added")
+async def test_a_background_response_resumes_on_another_socket(reader, samples):
+    create, resume = "".join(samples).splitlines()
+
+    async with reader.socket() as socket:
+        response_id = await start(socket, create)
+    async with reader.socket() as socket:
+        await socket.send_str(resume.replace("resp_...", response_id))
+        events = await read_until(socket)
+
+    assert events[0].sequence_number == json.loads(resume)["starting_after"] + 1
+    assert (events[-1].type, events[-1].stream_id) == ("response.completed", "b")
+    assert "".join(event.delta for event in deltas_of(events)) == events[-1].response.output_text
+
+
+@runs("websocket.md#errors")
+async def test_an_error_event_is_as_shown(reader, samples):
+    async with reader.socket() as socket:
+        request = {"type": "response.create", "stream_id": "a", "input": "Hello", "top_p": 2}
+        await socket.send_json(request)
+        event = await socket.receive_json()
+
+    event["error"]["message"] = "..."
+    assert event == json.loads(*samples)
+
+
+@runs("operations.md#errors")
+async def test_an_error_reply_is_as_shown(reader, samples):
+    request = f"""curl {ADDRESS}/v1/completions -d '{{"prompt": "Hello", "top_p": 2}}'"""
+    reply = json.loads(await reader.curl(request))
+
+    reply["error"]["message"] = "..."
+    assert reply == json.loads(*samples)
+
+
+@runs("operations.md#access")
+async def test_a_browsers_subprotocols_present_the_key(reader, samples):
+    [sample] = samples
+    arguments = re.fullmatch(r"new WebSocket\((.*)\);\n", sample)[1].replace('" + key', 'secret"')
+    flags = parser_of("headrace serve").parse_args(["MODEL", "--api-key", "secret"])
+
+    async with (
+        serving(reader.engine, access=Access.from_flags(flags)) as url,
+        aiohttp.ClientSession() as client,
+    ):
+        address, protocols = ast.literal_eval(Reader(reader.engine, url).local(arguments))
+        async with client.ws_connect(address, protocols=protocols) as socket:
+            assert socket.protocol == "responses"
+        with pytest.raises(aiohttp.WSServerHandshakeError, match="401"):
+            await client.ws_connect(address)
+
+
+@runs("operations.md#metrics")
+async def test_the_metrics_are_those_listed_and_queried(reader, samples):
+    [query] = samples
+    scrape = (await reader.curl(f"curl {ADDRESS}/metrics")).decode()
+    served = set(re.findall(r"(?m)^# TYPE ((?:vllm|headrace):\w+)", scrape))
+    tables = re.findall(
+        r"\| `(\w+:)` \| meaning \|\n(.*?)\n\n", MANUAL["operations.md"].prose, re.S
+    )
+    listed = {
+        prefix + name
+        for prefix, table in tables
+        for row in table.splitlines()
+        for name in re.findall(r"`(\w+)`", row.split("|")[1])
+    }
+
+    assert listed == served
+    assert [name in served for name in re.findall(r"\w+:\w+", query)] == [True, True]
+
+
+@runs("load-tests.md#prompts")
+def test_the_prompt_file_is_read(samples, tmp_path):
+    [sample] = samples
+    (path := tmp_path / "chats.jsonl").write_text(sample)
+
+    assert len(read_prompts(path, "websocket", 8, {})) == len(sample.splitlines())
+
+
+class _Built(BaseException):
+    """Carries a program's parser out, before the program does anything."""
+
+
+@cache
+def parser_of(program):
+    def give(parser, *_):
+        raise _Built(parser)
+
+    if PROGRAMS[program] is None:
+        return build_parser()._subparsers._group_actions[0].choices[program.split()[1]]
+    with (
+        mock.patch.object(argparse.ArgumentParser, "parse_args", give),
+        pytest.raises(_Built) as built,
+    ):
+        runpy.run_module(PROGRAMS[program], run_name="__main__")
+    return built.value.args[0]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_help_explains_every_flag(program):
+    parser = parser_of(program)
+    shown = parser.format_help()
+
+    for action in parser._actions:
+        meaning = (action.help or "").partition("default:")[0]
+        assert len(re.findall(r"\w+", meaning)) >= 2, action
+        assert action.help != argparse.SUPPRESS
+        assert all(flag in shown for flag in action.option_strings)
+
+
+def test_every_command_line_parses():
+    lines = [line for page in MANUAL.values() for line in page.lines()]
+    commands = [line for line in lines if re.match(r"headrace[ -]\w", line) or program_of(line)]
+
+    assert {program_of(line) for line in commands} == set(PROGRAMS)
+    for line in commands:
+        program = program_of(line)
+        arguments = ["2" if word == "N" else word for word in shlex.split(line[len(program) :])]
+        if arguments in ([], ["--help"]):  # The sentence only names the program.
+            continue
+        # headrace-bench also checks which flags go together.
+        parse = parse_flags if program == "headrace-bench" else parser_of(program).parse_args
+        try:
+            parse(arguments)
+        except SystemExit:
+            pytest.fail(f"this does not parse: {line}")
+
+
+@pytest.mark.parametrize("name", MANUAL)
+def test_every_flag_and_make_target_exists(name):
+    ours, known = set(), set()
+    for line in MANUAL[name].lines():
+        flags = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", line))
+        if program := program_of(line):
+            assert flags <= parser_of(program)._option_string_actions.keys(), line
+        elif line.startswith("--"):
+            ours |= flags
+        else:  # Another project's command, whose flags the page may then name.
+            known |= flags
+        if line.startswith("make "):
+            for target in (word for word in shlex.split(line)[1:] if "=" not in word):
+                assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+    known.update(*(parser_of(program)._option_string_actions for program in PROGRAMS))
+    assert not ours - known
+
+
+@pytest.mark.parametrize("name", MANUAL)
+def test_every_link_resolves(name):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", MANUAL[name].prose):
+        file, _, anchor = link.partition("#")
+        path = PAGES[name].parent / (file or name)
+        assert path.exists(), link
+        assert not anchor or anchor in MANUAL[path.name].anchors, link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", MANUAL["README.md"].prose)
+
+    assert sorted(["README.md", *listed]) == sorted(PAGES)
