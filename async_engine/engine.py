@@ -5,7 +5,6 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, fields
-from itertools import chain
 from typing import Self, Unpack
 
 import anyio
@@ -17,7 +16,7 @@ from headrace.intake import Intake
 from headrace.loading import LoadedModel, load
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
-from headrace.results import Delta, Progress, Result, merged
+from headrace.results import Delta, Progress, Result, joined
 from headrace.sampler.params import SamplingParams
 from headrace.stats import Stats
 from headrace.stream import Stream
@@ -149,7 +148,7 @@ class AsyncEngine:
         async with self.stream(prompt, params) as stream:
             async for delta in stream:
                 deltas.setdefault(delta.index, []).append(delta)
-        choices = [_joined(deltas[index]) for index in sorted(deltas)]
+        choices = [joined(deltas[index]) for index in sorted(deltas)]
         return Result(
             **{field.name: getattr(choices[0], field.name) for field in fields(Delta)},
             choices=choices,
@@ -216,18 +215,3 @@ def _stop_error(running: _Running) -> EngineError:
     error = EngineError(f"the engine failed: {cause!r}" if cause else "the engine is closed")
     error.__cause__ = cause
     return error
-
-
-def _joined(deltas: list[Delta]) -> Delta:
-    first, last = deltas[0], deltas[-1]
-    logprobs = list(chain.from_iterable(delta.logprobs or () for delta in deltas))
-    return Delta(
-        first.index,
-        "".join(delta.text for delta in deltas),
-        list(chain.from_iterable(delta.token_ids for delta in deltas)),
-        None if first.logprobs is None else logprobs,
-        last.finish_reason,
-        last.stop_reason,
-        first.prompt_logprobs,
-        merged(chain.from_iterable(delta.parts for delta in deltas)),
-    )

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -72,6 +72,22 @@ class Delta:
     @property
     def reasoning(self) -> str:
         return "".join(part.text for part in self.parts if part.kind == "reasoning")
+
+
+def joined(deltas: list[Delta]) -> Delta:
+    """Consecutive deltas of one choice, as one."""
+    first, last = deltas[0], deltas[-1]
+    logprobs = list(chain.from_iterable(delta.logprobs or () for delta in deltas))
+    return Delta(
+        first.index,
+        "".join(delta.text for delta in deltas),
+        list(chain.from_iterable(delta.token_ids for delta in deltas)),
+        None if first.logprobs is None else logprobs,
+        last.finish_reason,
+        last.stop_reason,
+        first.prompt_logprobs,
+        merged(chain.from_iterable(delta.parts for delta in deltas)),
+    )
 
 
 @dataclass(frozen=True, slots=True)
