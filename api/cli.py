@@ -13,6 +13,7 @@ from headrace.api.access import Access
 from headrace.api.flags import byte_size, port_number
 from headrace.api.limits import Limits
 from headrace.api.logs import configure_logs
+from headrace.api.replicas.launch import Replicas
 from headrace.api.responses.settings import ResponseSettings
 from headrace.api.serve import serve, within_open_file_limit
 from headrace.api.served_model import ServedModel
@@ -33,9 +34,16 @@ def _serve(flags: argparse.Namespace) -> int:
     served = ServedModel(name, ResponseSettings.from_flags(flags), limits)
     options = {key: getattr(flags, key) for key in EngineKeywords.__annotations__ if key in flags}
     configure_logs()
-    access = Access.from_flags(flags)
+    access, replicas = Access.from_flags(flags), Replicas.from_flags(flags)
     exit_code = anyio.run(
-        serve, flags.model, served, flags.host, flags.port, access, cast(EngineKeywords, options)
+        serve,
+        flags.model,
+        served,
+        flags.host,
+        flags.port,
+        access,
+        cast(EngineKeywords, options),
+        replicas,
     )
     # Python waits for its worker threads before it exits, and one may never return.
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [exit_code])
@@ -53,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     command = commands.add_parser("serve", help=summary, description=summary)
     _add_server_flags(command)
     _add_engine_flags(command)
+    Replicas.add_flags(command)
     Access.add_flags(command)
     Limits.add_flags(command)
     ResponseSettings.add_flags(command)

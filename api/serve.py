@@ -20,6 +20,7 @@ from headrace.api.app import listening
 from headrace.api.connections import Connections
 from headrace.api.limits import LISTEN_BACKLOG, Limits
 from headrace.api.logs import ProgressBars, ProgressLines, log
+from headrace.api.replicas.launch import Replicas
 from headrace.api.served_model import ServedModel
 from headrace.options import EngineKeywords
 
@@ -46,7 +47,13 @@ def within_open_file_limit(limits: Limits) -> Limits:
 
 
 async def serve(
-    model: str, served: ServedModel, host: str, port: int, access: Access, options: EngineKeywords
+    model: str,
+    served: ServedModel,
+    host: str,
+    port: int,
+    access: Access,
+    options: EngineKeywords,
+    replicas: Replicas | None = None,
 ) -> int:
     """Serve until a signal or a failure, and return the exit code."""
     started = time.monotonic()
@@ -56,6 +63,8 @@ async def serve(
     def on_signal(number: int) -> None:
         if stop.is_set() or not served.ready:
             # A second signal, or no stream to end. A download or an import cannot be interrupted.
+            if replicas:
+                replicas.abandon()
             os._exit(128 + number)
         served.is_draining = True
         stop.set()
@@ -74,7 +83,7 @@ async def serve(
             return 1
         log.info("listening", url=url, model=model, max_connections=served.limits.max_connections)
         try:
-            engine = await _load(stack, model, options)
+            engine = await _load(stack, model, options, replicas)
         except LoadError as error:
             log.error(str(error))
             return 1
@@ -94,11 +103,15 @@ async def serve(
         return await _wait_for_end(served, connections, stop)
 
 
-async def _load(stack: AsyncExitStack, model: str, options: EngineKeywords) -> "AsyncEngine":
-    engine_type = await anyio.to_thread.run_sync(_import_engine)
+async def _load(
+    stack: AsyncExitStack, model: str, options: EngineKeywords, replicas: Replicas | None
+) -> "AsyncEngine":
     progress: ProgressBars | ProgressLines
     progress = ProgressBars() if sys.stderr.isatty() else ProgressLines()
     with closing(progress):
+        if replicas:
+            return await stack.enter_async_context(replicas.open(model, options, progress.update))
+        engine_type = await anyio.to_thread.run_sync(_import_engine)
         engine = engine_type(model, on_progress=progress.update, **options)
         await stack.enter_async_context(engine)
     return engine
