@@ -19,12 +19,24 @@ from headrace.load_tests.suite.conversation import conversation
 from headrace.load_tests.suite.footprint import footprint, perplexity
 from headrace.load_tests.suite.host import host
 from headrace.load_tests.suite.limits import limits
+from headrace.load_tests.suite.replicas import replicas
 from headrace.load_tests.suite.speculation import speculation
 from headrace.load_tests.suite.stutter import stutter
 from headrace.load_tests.suite.workloads import int8, workloads
 
 Part = Callable[[Bench], AsyncIterator[Row]]
-_ORDER = (workloads, int8, limits, host, stutter, speculation, conversation, footprint, perplexity)
+_ORDER = (
+    workloads,
+    int8,
+    limits,
+    host,
+    stutter,
+    speculation,
+    conversation,
+    footprint,
+    perplexity,
+    replicas,
+)
 PARTS: dict[str, Part] = {part.__name__: part for part in _ORDER}
 _INSTRUCTIONS = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16")
 
