@@ -95,11 +95,13 @@ def test_a_refusal_names_its_field(server):
     assert (error["type"], error["param"]) == ("invalid_request_error", "max_tokens")
 
 
-def test_metrics_cover_both_replicas(server):
-    status, _, text = server.request("/metrics")
-    assert status == 200
-    # 8 MB holds 1,953 blocks of the tiny model.
-    assert 'num_gpu_blocks="3906"' in text.decode()
+def test_metrics_count_the_blocks_of_both_replicas(server, tiny_llama):
+    async def blocks_of_one():
+        async with AsyncEngine(tiny_llama, device="cpu", kv_cache_bytes=8_000_000) as engine:
+            return engine.stats().total_blocks
+
+    text = server.request("/metrics")[2].decode()
+    assert int(re.search(r'num_gpu_blocks="(\d+)"', text)[1]) == 2 * asyncio.run(blocks_of_one())
 
 
 def test_each_turn_reports_the_one_before_as_cached(socket):
