@@ -1,6 +1,5 @@
 """A server in a process of its own, whose counts can be read while it runs."""
 
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -13,12 +12,10 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from headrace.load_tests.exchange import BenchError
-from headrace.load_tests.server_log import find_entry
+from headrace.load_tests.server_process import STOP_SECONDS, find_entry, read_log, server_process
 from headrace.stats import Stats
 
 LAUNCHER = ("-m", f"{__package__}.launcher")
-_START_SECONDS = 900  # The first start may download the model.
-_STOP_SECONDS = 30
 SETTLE_SECONDS = 20
 
 
@@ -42,11 +39,13 @@ class WatchedServer:
 
     async def counts(self) -> Counts:
         try:
-            with anyio.fail_after(_STOP_SECONDS):
+            with anyio.fail_after(STOP_SECONDS):
                 await self._questions.send(b"?")
                 line = await self._answers.receive_until(b"\n", 2**16)
         except (OSError, anyio.BrokenResourceError, anyio.IncompleteRead):
-            raise BenchError(f"the server has died or hangs:\n{_read(self._log)[-3000:]}") from None
+            raise BenchError(
+                f"the server has died or hangs:\n{read_log(self._log)[-3000:]}"
+            ) from None
         return msgspec.json.decode(line, type=Counts)
 
     async def leaks(self, idle_tasks: int) -> list[str]:
@@ -59,12 +58,12 @@ class WatchedServer:
     async def stop(self) -> list[str]:
         """Returns what its exit and its log show to be wrong."""
         await self._questions.aclose()
-        with anyio.move_on_after(_STOP_SECONDS):
+        with anyio.move_on_after(STOP_SECONDS):
             await self._process.wait()
         faults = []
         if (code := self._process.returncode) != 0:
             faults.append("the server did not stop" if code is None else f"it exited with {code}")
-        log = _read(self._log)
+        log = read_log(self._log)
         if entry := find_entry(log, level="error"):
             faults.append(f"the server logged an error: {entry}")
         elif (found := log.find("Traceback (most recent call last)")) >= 0:
@@ -77,26 +76,10 @@ class WatchedServer:
 async def watched_server(
     model: str, flags: Sequence[str], launcher: Sequence[str] = LAUNCHER
 ) -> AsyncIterator[WatchedServer]:
-    command = [sys.executable, "-u", *launcher, "serve", model, "--host", "127.0.0.1"]
     with tempfile.NamedTemporaryFile(suffix=".log") as output:
         log = Path(output.name)
-        process = await anyio.open_process(
-            [*command, "--port", "0", *flags], stderr=output, start_new_session=True
-        )
-        try:
-            deadline = anyio.current_time() + _START_SECONDS
-            while not (ready := find_entry(text := _read(log), event="ready")):
-                if process.returncode is not None or anyio.current_time() > deadline:
-                    raise BenchError(f"the server did not start:\n{text[-1000:]}")
-                await anyio.sleep(0.05)
+        async with server_process(launcher, model, flags, log) as (process, ready):
             yield WatchedServer(process, ready["url"], log)
-        finally:
-            with anyio.move_on_after(_STOP_SECONDS, shield=True):
-                await process.aclose()  # Closes its stdin, and kills it if it outstays the time.
-
-
-def _read(log: Path) -> str:
-    return log.read_text(errors="replace")
 
 
 def _held(counts: Counts, idle_tasks: int) -> list[str]:

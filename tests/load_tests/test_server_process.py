@@ -1,4 +1,4 @@
-from headrace.load_tests.server_log import find_entry
+from headrace.load_tests.server_process import find_entry
 
 LOG = """\
 Warning: a library is ready
