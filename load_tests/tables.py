@@ -40,13 +40,13 @@ def run_table(summary: Summary, *, is_remote: bool) -> str:
 def sweep_table(sweep: Sweep) -> str:
     lines = [_cells("rate", "requests", "good", "errors", "tokens/s", "first p99", "gap p99")]
     for s in sorted(sweep.probes, key=lambda probe: probe.rate or 0.0):
-        counts = (f"{s.rate:.3g}", s.requests, f"{s.good_share:.1%}", sum(s.errors.values()))
+        counts = (f"{s.rate:,.2f}", s.requests, f"{s.good_share:.1%}", sum(s.errors.values()))
         figures = (s.output_tokens_per_s, _p99(s.first_token_ms), _p99(s.gap_ms))
         lines.append(_cells(*counts, *figures) + "  cut short" * s.cut_short)
     if sweep.highest_rate is None:
         verdict = "no rate that was tried met the limits"
     else:
-        verdict = f"highest rate within the limits: {sweep.highest_rate:.3g} conversations/s"
+        verdict = f"highest rate within the limits: {sweep.highest_rate:,.2f} conversations/s"
         if sweep.lowest_failed_rate is None:
             verdict += ", or more: no rate that was tried failed"
     worst = max(sweep.probes, key=lambda probe: sum(probe.errors.values()))

@@ -47,7 +47,7 @@ class ChatTemplate:
         """The conversation, up to where the assistant's reply goes on."""
         if not self._source.chat_template:
             raise InvalidRequest(
-                "messages need a chat template and this model has none: send a text prompt",
+                "messages cannot be used, as this model has no chat template: send a text prompt",
                 "messages",
             )
         if taken := self._reserved.intersection(conversation.variables):

@@ -1,1 +1,1 @@
-"""The GPU benchmark. Each figure stands beside its yardstick from the same run."""
+"""The GPU benchmark. Each figure stands beside its comparison from the same run."""

@@ -43,9 +43,14 @@ async def host(bench: Bench) -> AsyncIterator[Row]:
     yield ratio_row("server CPU per token, with text", "µs", "ids only", costs)
     client_us = statistics.median(sample.client_us for sample in with_text)
     yield Row("load generator CPU per token", f"{client_us:.1f} µs")
-    start, end = pairs[0][0].started, pairs[-1][1].ended
-    longest = 1e3 * max((b - a for a, b in server.collections() if start < a < end), default=0.0)
-    yield ratio_row("longest garbage collection", "ms", "a step", [(longest, STEP_MILLISECONDS)])
+    collections, samples = server.collections(), [sample for pair in pairs for sample in pair]
+    for when, spans in (
+        ("while all stream", [sample.steady for sample in samples]),
+        ("as sockets open and close too", [(samples[0].started, samples[-1].ended)]),
+    ):
+        pauses = [b - a for a, b in collections if any(start < a < end for start, end in spans)]
+        longest = [(1e3 * max(pauses, default=0.0), STEP_MILLISECONDS)]
+        yield ratio_row(f"longest garbage collection, {when}", "ms", "a step", longest)
 
 
 async def _sample(bench: Bench, server: Server, **fields: object) -> _Sample:

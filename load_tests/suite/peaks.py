@@ -1,5 +1,6 @@
 """The best that simple torch operations get from this machine, and what a model asks of it."""
 
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,8 @@ def bytes_per_s(size: int) -> float:
     flat, vector = matrix.view(-1), torch.ones(4096)
     half = len(flat) // 2
     reads = (flat.sum, lambda: matrix @ vector, lambda: flat[:half] @ flat[half:])
-    return matrix.nbytes / min(_best_seconds(read) for read in reads)
+    # Medians, as for the decode steps: on a shared machine a lucky read is twice as fast.
+    return matrix.nbytes / min(statistics.median(_times(read)) for read in reads)
 
 
 def multiply_adds_per_s(dtype_name: str) -> float:
@@ -30,18 +32,18 @@ def multiply_adds_per_s(dtype_name: str) -> float:
         if best and side**3 / best > _SECONDS_EACH:
             break  # Without bfloat16 instructions, torch is very slow at it.
         matrix = torch.rand(side, side).to(getattr(torch, dtype_name))
-        best = max(best, side**3 / _best_seconds(partial(torch.mm, matrix, matrix.T)))
+        best = max(best, side**3 / min(_times(partial(torch.mm, matrix, matrix.T))))
     return best
 
 
-def _best_seconds(operation: Callable[[], object]) -> float:
+def _times(operation: Callable[[], object]) -> list[float]:
     torch.set_num_threads(usable_cores())
     times: list[float] = []
     while len(times) < 2 or sum(times) < _SECONDS_EACH:
         started = time.perf_counter()
         operation()
         times.append(time.perf_counter() - started)
-    return min(times)
+    return times
 
 
 def config_of(model: str) -> ModelConfig:
