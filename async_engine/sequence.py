@@ -16,7 +16,11 @@ class TokenSequence:
     key: int
     """Never reused."""
     tokens: list[int]
-    """The prompt, then each token as it is committed."""
+    """The prompt, then each token as it is committed.
+
+    A list, since an array measured no faster for a token and boxes each one again when it is read.
+    An array would spare a full collection 12 ns a token, but those are rare.
+    """
     max_tokens: int
     settings: Settings = field(default_factory=Settings)
     min_tokens: int = 0

@@ -5,8 +5,8 @@ from collections import deque
 import anyio
 from anyio.lowlevel import checkpoint
 
-# A step takes about four turns of the loop, and these readers have a millisecond of each.
-READERS_PER_TURN = 16
+# A step takes about six turns of the loop, and these readers add a third of a millisecond to each.
+READERS_PER_TURN = 8
 
 
 class Waker:
