@@ -15,8 +15,11 @@ class Waker:
     def __init__(self) -> None:
         self._due: deque[anyio.Event] = deque()
         self._work = anyio.Event()
+        self._has_ended = False
 
     def wake_soon(self, reader: anyio.Event) -> None:
+        if self._has_ended:  # The other stages can outlast this one by a few turns.
+            return reader.set()
         if not self._due:
             self._work.set()
         self._due.append(reader)
@@ -30,6 +33,7 @@ class Waker:
                     await checkpoint()
                 self._work = anyio.Event()
         finally:
+            self._has_ended = True
             self._wake(len(self._due))
 
     def _wake(self, most: int) -> None:

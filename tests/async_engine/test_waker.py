@@ -59,3 +59,12 @@ async def test_crowd_gets_every_token_in_fewer_deltas_or_else_the_failure(
     else:
         assert [[t for ids in outcome for t in ids] for outcome in outcomes] == [alone] * CROWD
         assert sum(map(len, outcomes)) < CROWD * 20
+
+
+async def test_a_reader_that_is_due_while_the_other_stages_still_stop_is_woken():
+    waker, reader = Waker(), anyio.Event()
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await waker.run()
+    waker.wake_soon(reader)
+    assert reader.is_set()
