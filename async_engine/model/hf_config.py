@@ -36,8 +36,10 @@ class HfConfig:
 def _steady_positions(config: Any) -> int:
     """The context, up to where the code would go by the batch's length. No probe sees so far."""
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
+    # One set of parameters, or one for each type of layer.
+    sets = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    if switching := [each for each in sets if each.get("rope_type") == "longrope"]:
+        return min(int(each["original_max_position_embeddings"]) for each in switching)
     if getattr(config, "attn_temperature_tuning", False):
         return int(min(config.max_position_embeddings, config.floor_scale - 1))
     return int(config.max_position_embeddings)

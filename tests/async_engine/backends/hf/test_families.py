@@ -7,9 +7,10 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
 from headrace import AsyncEngine, LoadError, SamplingParams
+from headrace.model.hf_config import HfConfig
 from tests.support.devices import random_tokens
 from tests.support.models import random_model, save_model
 
@@ -63,6 +64,16 @@ def test_manual_lists_exactly_these_families(pytestconfig):
     manual = (pytestconfig.rootpath / "docs/models.md").read_text()
     [row] = [line for line in manual.splitlines() if line.startswith("| transformers |")]
     assert sorted(re.findall("`(.+?)`", row)) == sorted(FAMILIES)
+
+
+def test_context_ends_where_one_type_of_layer_would_switch_its_rotations(tmp_path):
+    plain = {"rope_type": "default", "rope_theta": 1e4}
+    switching = plain | {"rope_type": "longrope", "original_max_position_embeddings": 64}
+    switching |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 4.0}
+    rope = {"sliding_attention": plain, "full_attention": switching}
+    config = Gemma3TextConfig(head_dim=8, max_position_embeddings=256, rope_parameters=rope)
+    config.save_pretrained(tmp_path)
+    assert HfConfig(tmp_path, None).max_positions == 64
 
 
 async def test_real_gpt2():
