@@ -61,7 +61,9 @@ async def serve(
     connections = Connections(served.limits)
 
     def on_signal(number: int) -> None:
-        if stop.is_set() or not served.ready:
+        # Even while no replica runs, there are applications to delete from the cluster.
+        can_close = served.ready or (replicas is not None and served.stats() is not None)
+        if stop.is_set() or not can_close:
             # A second signal, or no stream to end. A download or an import cannot be interrupted.
             if replicas:
                 replicas.abandon()

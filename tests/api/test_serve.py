@@ -27,6 +27,26 @@ CpuDevice.enqueue_forward = enqueue_forward
 main()
 """
 
+# `headrace`, with replicas that are all being replaced.
+IN_AN_OUTAGE = """
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import anyio
+
+from headrace.api.cli import main
+from headrace.api.replicas.launch import Replicas
+
+@asynccontextmanager
+async def open_replicas(*_):
+    yield SimpleNamespace(
+        ready=False, device="", context_length=1, stats=object, wait_failed=anyio.sleep_forever
+    )
+
+Replicas.open = open_replicas
+main()
+"""
+
 
 class HeldModel:
     """A model's folder whose config.json is a pipe, so that loading waits for `release`."""
@@ -109,6 +129,15 @@ def test_a_failed_engine_tells_its_client_and_ends_the_process(tmp_path, tiny_ll
         assert (status, strict_json(data)["error"]["code"]) == (503, "engine_unavailable")
         assert server.process.wait() == 1
         assert "OSError: the device is gone" in server.log
+
+
+def test_sigterm_closes_the_cluster_even_while_no_replica_runs(tmp_path):
+    command = [sys.executable, "-c", IN_AN_OUTAGE]
+    with run_server(tmp_path, tmp_path, "--replicas", "1", command=command) as server:
+        server.wait_for_event("ready")
+        server.process.send_signal(signal.SIGTERM)
+
+        assert server.process.wait() == 0
 
 
 def test_a_busy_port_fails_with_one_line(server):
