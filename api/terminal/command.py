@@ -70,6 +70,8 @@ def _prepare_streams() -> None:
 
 
 def _talk(conversation: Conversation, screen: Screen) -> int:
+    # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     exit_code = 0
     prompt = "> " if sys.stdin.isatty() and sys.stdout.isatty() else ""
     while True:

@@ -138,7 +138,7 @@ def test_bad_messages_are_refused(smollm, messages, reason):
 @pytest.mark.parametrize(
     ("template", "reason"),
     [
-        (None, "has none"),
+        (None, "has no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ 1 / 0 }}", "division by zero"),
         ("{% if %}", "Expected an expression"),
