@@ -3,18 +3,17 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import anyio
-import numpy as np
 from anyio.streams.memory import MemoryObjectReceiveStream as Inbox
 from anyio.streams.memory import MemoryObjectSendStream as Outbox
 
 from headrace.backends.device import STEPS_IN_FLIGHT, Device, Landed
 from headrace.backends.host import usable_cores
 from headrace.pacer import Pacer
-from headrace.sampler.grammar import Constraint, MaskMaker
+from headrace.sampler.grammar import MaskMaker, masks_or_errors
 from headrace.sampler.rows import Masks
 from headrace.scheduler import Scheduler
 from headrace.sequence import TokenSequence
@@ -162,7 +161,7 @@ class Pipeline:
         self._make_masks = self._make_masks or MaskMaker(max(1, min(8, usable_cores() // 4)))
         with self._timing("sample", self._sampled):
             return await anyio.to_thread.run_sync(
-                _masks_or_errors,
+                masks_or_errors,
                 self._make_masks,
                 step.constraints,
                 abandon_on_cancel=True,
@@ -223,16 +222,3 @@ class Pipeline:
         self._seconds[stage] += finished - started
         if self._trace:
             self._trace.add(stage, step, started, finished)
-
-
-def _masks_or_errors(make_masks: MaskMaker, constraints: Sequence[Constraint]) -> Masks:
-    """A grammar that raises gets a mask that allows nothing, which fails its row alone."""
-    try:
-        return make_masks(constraints)
-    except Exception as error:
-        if len(constraints) == 1:
-            [(row, grammar, _)] = constraints
-            grammar.error = repr(error)
-            return Masks([row], np.zeros((1, grammar.words), np.int32))
-    bits = [_masks_or_errors(make_masks, [each]).bits for each in constraints]
-    return Masks([each.row for each in constraints], np.concatenate(bits))

@@ -135,3 +135,16 @@ class MaskMaker:
                 if wanted.any():
                     allowed[:] = wanted
         return Masks([each.row for each in constraints], bits)
+
+
+def masks_or_errors(make_masks: MaskMaker, constraints: Sequence[Constraint]) -> Masks:
+    """A grammar that raises gets a mask that allows nothing, which fails its row alone."""
+    try:
+        return make_masks(constraints)
+    except Exception as error:
+        if len(constraints) == 1:
+            [(row, grammar, _)] = constraints
+            grammar.error = repr(error)
+            return Masks([row], np.zeros((1, grammar.words), np.int32))
+    bits = [masks_or_errors(make_masks, [each]).bits for each in constraints]
+    return Masks([each.row for each in constraints], np.concatenate(bits))
