@@ -1,4 +1,4 @@
-"""The README and docs/ say what is so: samples run, commands parse, links and flags exist."""
+"""Every sample in the README and docs/ runs, and does what its page says."""
 
 import argparse
 import ast
@@ -6,14 +6,9 @@ import inspect
 import io
 import json
 import re
-import runpy
 import shlex
-import textwrap
 from contextlib import asynccontextmanager
-from functools import cache, partial
-from pathlib import Path
-from typing import NamedTuple
-from unittest import mock
+from functools import partial
 
 import aiohttp
 import anyio
@@ -21,72 +16,17 @@ import pytest
 
 import headrace
 from headrace.api.access import Access
-from headrace.api.cli import build_parser
 from headrace.cache.block_pool import BLOCK_SIZE
-from headrace.load_tests.flags import parse_flags
 from headrace.load_tests.prompt_file import read_prompts
 from tests.support import SMOLLM
+from tests.support.manual import MANUAL, parser_of, shell_lines
 from tests.support.server import LAST_EVENTS, checked_event, deltas_of, serving, sse_chunks
 
 pytestmark = pytest.mark.anyio
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 ADDRESS = "127.0.0.1:8000"
 UNCACHED_TAIL = BLOCK_SIZE
 """Only full blocks are cached, and a turn's last token is never computed."""
-PROGRAMS = {
-    "headrace serve": None,
-    "headrace chat": None,
-    "headrace-bench": "headrace.load_tests",
-    "python -m headrace.load_tests.suite": "headrace.load_tests.suite",
-    "python -m headrace.load_tests.soak": "headrace.load_tests.soak",
-    "python -m headrace.load_tests.overlap": "headrace.load_tests.overlap",
-}
-"""With the module to run, for those that build their parser only as they start."""
-
-_PIECE = re.compile(
-    r"^#+ (?P<heading>[^\n]+)$"
-    r"|^```(?P<language>\w*)\n(?P<fenced>.*?)^```$"
-    r"|(?<=\n\n)(?P<indented>(?: {4}[^\n]*\n)+)",
-    re.MULTILINE | re.DOTALL,
-)
-
-
-class Block(NamedTuple):
-    section: str
-    language: str
-    code: str
-
-
-class Page:
-    def __init__(self, name):
-        text = PAGES[name].read_text()
-        self.prose = _PIECE.sub(lambda piece: piece["heading"] or "", text)
-        self.anchors, self.blocks = [], []
-        for piece in _PIECE.finditer(text):
-            if heading := piece["heading"]:
-                self.anchors.append(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-"))
-            else:
-                code = piece["fenced"] or textwrap.dedent(piece["indented"])
-                self.blocks.append(Block(f"{name}#{self.anchors[-1]}", piece["language"], code))
-
-    def lines(self):
-        """Whatever could be a command line or name a flag, in a block or in a sentence."""
-        for block in self.blocks:
-            if block.language in (None, "", "sh"):
-                yield from shell_lines(block.code)
-        for span in re.findall(r"`([^`]+)`", self.prose):
-            yield from shell_lines(span.replace("\n", " "))
-
-
-def shell_lines(code):
-    lines = code.replace("\\\n", " ").splitlines()
-    return [re.sub(r"^(\w+=\S+ +)*(\.venv/bin/)?| +# .*", "", line) for line in lines]
-
-
-def program_of(line):
-    return next((name for name in PROGRAMS if f"{line} ".startswith(f"{name} ")), None)
 
 
 def is_sample(block):
@@ -96,7 +36,6 @@ def is_sample(block):
     return block.language != "text" and not all(line.startswith(commands) for line in lines)
 
 
-MANUAL = {name: Page(name) for name in PAGES}
 SAMPLES = {}
 for block in filter(is_sample, (block for page in MANUAL.values() for block in page.blocks)):
     SAMPLES.setdefault(block.section, []).append(block.code)
@@ -386,86 +325,3 @@ def test_the_prompt_file_is_read(samples, tmp_path):
     (path := tmp_path / "chats.jsonl").write_text(sample)
 
     assert len(read_prompts(path, "websocket", 8, {})) == len(sample.splitlines())
-
-
-class _Built(BaseException):
-    """Carries a program's parser out, before the program does anything."""
-
-
-@cache
-def parser_of(program):
-    def give(parser, *_):
-        raise _Built(parser)
-
-    if PROGRAMS[program] is None:
-        return build_parser()._subparsers._group_actions[0].choices[program.split()[1]]
-    with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", give),
-        pytest.raises(_Built) as built,
-    ):
-        runpy.run_module(PROGRAMS[program], run_name="__main__")
-    return built.value.args[0]
-
-
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_help_explains_every_flag(program):
-    parser = parser_of(program)
-    shown = parser.format_help()
-
-    for action in parser._actions:
-        meaning = (action.help or "").partition("default:")[0]
-        assert len(re.findall(r"\w+", meaning)) >= 2, action
-        assert action.help != argparse.SUPPRESS
-        assert all(flag in shown for flag in action.option_strings)
-
-
-def test_every_command_line_parses():
-    lines = [line for page in MANUAL.values() for line in page.lines()]
-    commands = [line for line in lines if re.match(r"headrace[ -]\w", line) or program_of(line)]
-
-    assert {program_of(line) for line in commands} == set(PROGRAMS)
-    for line in commands:
-        program = program_of(line)
-        arguments = ["2" if word == "N" else word for word in shlex.split(line[len(program) :])]
-        if arguments in ([], ["--help"]):  # The sentence only names the program.
-            continue
-        # headrace-bench also checks which flags go together.
-        parse = parse_flags if program == "headrace-bench" else parser_of(program).parse_args
-        try:
-            parse(arguments)
-        except SystemExit:
-            pytest.fail(f"this does not parse: {line}")
-
-
-@pytest.mark.parametrize("name", MANUAL)
-def test_every_flag_and_make_target_exists(name):
-    ours, known = set(), set()
-    for line in MANUAL[name].lines():
-        flags = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", line))
-        if program := program_of(line):
-            assert flags <= parser_of(program)._option_string_actions.keys(), line
-        elif line.startswith("--"):
-            ours |= flags
-        else:  # Another project's command, whose flags the page may then name.
-            known |= flags
-        if line.startswith("make "):
-            for target in (word for word in shlex.split(line)[1:] if "=" not in word):
-                assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-
-    known.update(*(parser_of(program)._option_string_actions for program in PROGRAMS))
-    assert not ours - known
-
-
-@pytest.mark.parametrize("name", MANUAL)
-def test_every_link_resolves(name):
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", MANUAL[name].prose):
-        file, _, anchor = link.partition("#")
-        path = PAGES[name].parent / (file or name)
-        assert path.exists(), link
-        assert not anchor or anchor in MANUAL[path.name].anchors, link
-
-
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", MANUAL["README.md"].prose)
-
-    assert sorted(["README.md", *listed]) == sorted(PAGES)
