@@ -13,12 +13,12 @@ from headrace.api.access import Access
 from headrace.api.flags import byte_size, port_number
 from headrace.api.limits import Limits
 from headrace.api.logs import configure_logs
-from headrace.api.replicas.launch import Replicas
 from headrace.api.responses.settings import ResponseSettings
 from headrace.api.serve import serve, within_open_file_limit
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import add_chat_flags, chat
 from headrace.options import Dtype, EngineKeywords, LoadFormat
+from headrace.replicas.launch import Replicas
 
 _EXIT_SECONDS = 5.0
 

@@ -7,7 +7,7 @@ import msgspec
 from headrace import InvalidRequest
 from headrace.api.limits import MAX_SCHEMA_BYTES
 from headrace.api.wire import Json, refuse_unsupported
-from headrace.sampler.validation import checked
+from headrace.checks import checked
 
 # vLLM's two generations of names, then those of `SamplingParams`, which SGLang and llama.cpp share.
 _FIELD_AT = {

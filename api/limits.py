@@ -14,7 +14,7 @@ from headrace.api.flags import byte_size, count, seconds, seconds_or_zero
 from headrace.sampler.params import MAX_CHOICES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS
 
 if TYPE_CHECKING:
-    from headrace.admission import Prompt
+    from headrace.chat.prompt import Prompt
 
 MAX_BODY_BYTES = 32 * 2**20
 """A million token ids take about 7 MiB."""

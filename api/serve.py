@@ -20,9 +20,9 @@ from headrace.api.app import listening
 from headrace.api.connections import Connections
 from headrace.api.limits import LISTEN_BACKLOG, Limits
 from headrace.api.logs import ProgressBars, ProgressLines, log
-from headrace.api.replicas.launch import Replicas
 from headrace.api.served_model import ServedModel
 from headrace.options import EngineKeywords
+from headrace.replicas.launch import Replicas
 
 if TYPE_CHECKING:
     from headrace import AsyncEngine

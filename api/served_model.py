@@ -17,7 +17,7 @@ from headrace.api.wire import Json
 
 if TYPE_CHECKING:
     from headrace import AsyncEngine
-    from headrace.admission import Prompt
+    from headrace.chat.prompt import Prompt
     from headrace.stats import Stats
 
 

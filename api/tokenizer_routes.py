@@ -11,15 +11,15 @@ from aiohttp import web
 
 from headrace import InvalidRequest
 from headrace.api.bodies import read_body
-from headrace.api.conversation import parse_chat
+from headrace.api.chat_fields import parse_chat
 from headrace.api.errors import ApiError
 from headrace.api.logprobs import spelled
 from headrace.api.served_model import ServedModel
 from headrace.api.wire import Json, convert, json_response
-from headrace.sampler.validation import check_token_ids
+from headrace.checks import check_token_ids
 
 if TYPE_CHECKING:
-    from headrace.text.tokenizer import Tokenizer
+    from headrace.chat.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 8 * 2**20
 """Tokenizing cannot be interrupted, and this much takes seconds."""

@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING
 
 from headrace.chat.prompt import Chat
-from headrace.errors import EngineError, GenerationError, LoadError, OverloadedError
+from headrace.errors import EngineError, GenerationError, InvalidRequest, LoadError, OverloadedError
 from headrace.results import Delta, Logprob, Part, Progress, Result, Usage
 from headrace.sampler.params import SamplingParams
-from headrace.sampler.validation import InvalidRequest
 
 if TYPE_CHECKING:
     from headrace.engine import AsyncEngine

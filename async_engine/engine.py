@@ -9,19 +9,19 @@ from typing import Self, Unpack
 
 import anyio
 
-from headrace.admission import Prompt
-from headrace.daemon import Daemon
+from headrace.backends.daemon import Daemon
+from headrace.chat.prompt import Prompt
+from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import EngineError, LoadError
-from headrace.intake import Intake
 from headrace.loading import LoadedModel, load
+from headrace.monitoring.trace import Trace
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
+from headrace.requests.intake import Intake
+from headrace.requests.stream import Stream
 from headrace.results import Delta, Progress, Result, joined
 from headrace.sampler.params import SamplingParams
 from headrace.stats import Stats
-from headrace.stream import Stream
-from headrace.text.tokenizer import Tokenizer
-from headrace.trace import Trace
 
 # Closing waits for the steps in flight. After this long it goes on in the background.
 _CLOSING_SECONDS = 10

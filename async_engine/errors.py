@@ -1,4 +1,12 @@
-"""Failures that are not the request's fault."""
+"""What a caller may have to catch."""
+
+
+class InvalidRequest(ValueError):
+    """A request that cannot be run. `param` names the field to change."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
 
 
 class LoadError(RuntimeError):

@@ -10,6 +10,7 @@ import anyio
 from headrace.backends.choose import open_device, open_hf_device
 from headrace.backends.device import Device
 from headrace.cache.block_pool import BLOCK_SIZE
+from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import LoadError
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import FAMILIES, read_config
@@ -21,7 +22,6 @@ from headrace.options import EngineOptions
 from headrace.results import Progress
 from headrace.sampler.grammar_trial import GuardedCompiler
 from headrace.sampler.params import SamplingParams
-from headrace.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, TypedDict
 
 from msgspec import Meta
 
-from headrace.errors import LoadError
-from headrace.sampler.validation import InvalidRequest, checked
+from headrace.checks import checked
+from headrace.errors import InvalidRequest, LoadError
 
 _Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]

@@ -12,15 +12,15 @@ from anyio.streams.memory import MemoryObjectSendStream as Outbox
 
 from headrace.backends.device import STEPS_IN_FLIGHT, Device, Landed
 from headrace.backends.host import usable_cores
-from headrace.pacer import Pacer
+from headrace.monitoring.trace import Trace
+from headrace.requests.waker import Waker
 from headrace.sampler.grammar import MaskMaker, masks_or_errors
 from headrace.sampler.rows import Masks
-from headrace.scheduler import Scheduler
-from headrace.sequence import TokenSequence
+from headrace.scheduling.prefill_budget import Pacer
+from headrace.scheduling.scheduler import Scheduler
+from headrace.scheduling.sequence import TokenSequence
+from headrace.scheduling.step import Chunk, Step
 from headrace.stats import StageSeconds, Stats
-from headrace.step import Chunk, Step
-from headrace.trace import Trace
-from headrace.waker import Waker
 
 Receiver = Callable[[Chunk], None]
 

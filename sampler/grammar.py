@@ -8,9 +8,9 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.numpy import fill_next_token_bitmask_par
 
+from headrace.errors import InvalidRequest
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.rows import Masks
-from headrace.sampler.validation import InvalidRequest
 
 GrammarSource = Mapping[str, Any]
 """An entry of llguidance's list of grammars. With a `name`, Lark can refer to it as `@name`."""

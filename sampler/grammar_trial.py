@@ -20,8 +20,9 @@ from collections.abc import Collection
 
 import psutil
 
+from headrace.checks import json_text
+from headrace.errors import InvalidRequest
 from headrace.sampler.grammar import Grammar, GrammarCompiler, GrammarSource
-from headrace.sampler.validation import InvalidRequest, json_text
 
 _MAX_MEMORY_BYTES = 1 << 30
 # Less than any thread that compiles or masks has, so what passes here has room to spare there.

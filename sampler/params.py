@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from headrace.sampler.validation import InvalidRequest, checked
+from headrace.checks import checked
+from headrace.errors import InvalidRequest
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20

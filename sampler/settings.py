@@ -5,8 +5,8 @@ import math
 import secrets
 from dataclasses import dataclass
 
+from headrace.checks import check_token_ids
 from headrace.sampler.params import SamplingParams
-from headrace.sampler.validation import check_token_ids
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from headrace import InvalidRequest
+from headrace.api.chat_fields import parse_chat
 from headrace.api.completions.request import CommonFields, CompletionRequest
-from headrace.api.conversation import parse_chat
 from headrace.api.sampling import sampling_params, sampling_wire_names
 from headrace.api.wire import Json, Unsupported, convert, refuse_unsupported
 

@@ -9,7 +9,7 @@ import msgspec
 from headrace import InvalidRequest, SamplingParams
 
 if TYPE_CHECKING:
-    from headrace.admission import Prompt
+    from headrace.chat.prompt import Prompt
 
 
 class StreamOptions(msgspec.Struct, frozen=True):

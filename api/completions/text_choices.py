@@ -12,7 +12,7 @@ from headrace.api.wire import Json
 
 if TYPE_CHECKING:
     from headrace.api.metrics.metered_stream import MeteredStream
-    from headrace.text.tokenizer import Tokenizer
+    from headrace.chat.tokenizer import Tokenizer
 
 
 class Logprobs(msgspec.Struct):

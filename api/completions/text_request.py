@@ -9,7 +9,7 @@ from headrace.api import limits
 from headrace.api.completions.request import CommonFields, CompletionRequest
 from headrace.api.sampling import sampling_params, sampling_wire_names
 from headrace.api.wire import Json, Unsupported, convert, refuse_unsupported
-from headrace.sampler.validation import checked
+from headrace.checks import checked
 
 _UNSUPPORTED: Unsupported = {"suffix": [""], "tools": [[]], "add_special_tokens": [True]}
 

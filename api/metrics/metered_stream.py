@@ -8,7 +8,7 @@ from headrace import Delta, Usage
 from headrace.api.metrics.tally import Tally
 
 if TYPE_CHECKING:
-    from headrace.stream import Stream
+    from headrace.requests.stream import Stream
 
 
 @dataclass(slots=True)

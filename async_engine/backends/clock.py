@@ -9,8 +9,8 @@ import numpy as np
 from headrace.backends.device import Landed
 from headrace.options import EngineOptions
 from headrace.sampler.rows import DRAW, NO_LOGPROBS, Masks, Samples, Scores
-from headrace.scheduler import Capacity
-from headrace.step import FED_BACK, Step
+from headrace.scheduling.scheduler import Capacity
+from headrace.scheduling.step import FED_BACK, Step
 
 DEFAULT_STEP_MILLISECONDS = 10
 

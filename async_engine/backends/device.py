@@ -3,8 +3,8 @@
 from typing import NamedTuple, Protocol
 
 from headrace.sampler.rows import Masks, Samples
-from headrace.scheduler import Capacity
-from headrace.step import Step
+from headrace.scheduling.scheduler import Capacity
+from headrace.scheduling.step import Step
 
 STEPS_IN_FLIGHT = 2
 

@@ -11,7 +11,7 @@ import psutil
 from headrace.cache.block_pool import blocks_for
 from headrace.errors import LoadError
 from headrace.options import EngineOptions
-from headrace.scheduler import Capacity
+from headrace.scheduling.scheduler import Capacity
 
 DEFAULT_KV_BYTES = 2 << 30
 DEFAULT_MAX_RUNNING = 128

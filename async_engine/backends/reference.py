@@ -16,7 +16,7 @@ from headrace.model.weights import load_weights
 from headrace.options import EngineOptions
 from headrace.sampler.reference import ReferenceSampler
 from headrace.sampler.rows import Masks, Samples
-from headrace.step import Step
+from headrace.scheduling.step import Step
 
 
 class ReferenceRunner:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
+from headrace.backends.daemon import Daemon
 from headrace.backends.device import Landed
-from headrace.daemon import Daemon
 from headrace.sampler.rows import Masks
-from headrace.scheduler import Capacity
-from headrace.step import Step
+from headrace.scheduling.scheduler import Capacity
+from headrace.scheduling.step import Step
 
 
 class Runner(Protocol):

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.model.config import ModelConfig
-from headrace.step import FED_BACK, Span, Step
+from headrace.scheduling.step import FED_BACK, Span, Step
 
 
 class Linear(NamedTuple):

@@ -4,16 +4,14 @@ Generated ids often differ from their text tokenized again, and only the same id
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, takewhile
-from typing import TYPE_CHECKING
 
-from headrace.sampler.validation import InvalidRequest
-
-if TYPE_CHECKING:
-    from headrace.text.tokenizer import Tokenizer
+from headrace.chat.prompt import Messages
+from headrace.errors import InvalidRequest
+from headrace.text.codec import TextCodec
 
 _FIRST_SPECIAL = 0x100
 
@@ -24,8 +22,9 @@ class Chainer:
     So a special token never matches its own text, whichever side quotes it.
     """
 
-    def __init__(self, tokenizer: "Tokenizer") -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, codec: TextCodec, encode_chat: Callable[[Messages], list[int]]) -> None:
+        self._codec = codec
+        self._encode_chat = encode_chat
 
     def chain(self, earlier: Sequence[int], fresh: list[int]) -> list[int]:
         """Ids that say what `fresh` says, and begin with as many of `earlier` as can be."""
@@ -39,7 +38,7 @@ class Chainer:
             resume += 1
         # A vocabulary that lacks some bytes leaves stray ones behind.
         rest = symbols[cut : starts[resume]].encode("latin-1").decode(errors="ignore")
-        return [*earlier[:kept], *self._tokenizer.encode_fragment(rest), *fresh[resume:]]
+        return [*earlier[:kept], *self._codec.encode_fragment(rest), *fresh[resume:]]
 
     def _match(self, earlier: Sequence[int], symbols: str) -> tuple[int, int]:
         """How many ids match, and how many symbols they cover. Both end with a whole character."""
@@ -60,7 +59,7 @@ class Chainer:
         return kept, cut
 
     def _starts_reply(self, symbols: str, position: int) -> bool:
-        if not self._tokenizer.drops_first_space or not position:
+        if not self._codec.drops_first_space or not position:
             return False
         # What comes before a reply to a tool's result is not known, but it is a special token.
         follows_special = ord(symbols[position - 1]) >= _FIRST_SPECIAL
@@ -70,7 +69,7 @@ class Chainer:
     def _reply_openings(self) -> tuple[str, ...]:
         """What the template writes between a user's message and the reply, if anything."""
         with suppress(InvalidRequest):
-            prompts = [self._tokenizer.encode_chat([{"role": "user", "content": c}]) for c in "ab"]
+            prompts = [self._encode_chat([{"role": "user", "content": c}]) for c in "ab"]
             backwards = ("".join(map(self._symbols, token_ids))[::-1] for token_ids in prompts)
             shared = takewhile(lambda pair: pair[0] == pair[1], zip(*backwards, strict=False))
             if ending := "".join(symbol for symbol, _ in shared):
@@ -78,9 +77,9 @@ class Chainer:
         return ()
 
     def _symbols(self, token_id: int) -> str:
-        if token_id in self._tokenizer.special_ids:
+        if token_id in self._codec.special_ids:
             return chr(_FIRST_SPECIAL + token_id)
-        return self._tokenizer.token_bytes(token_id).decode("latin-1")
+        return self._codec.token_bytes(token_id).decode("latin-1")
 
 
 def _between_characters(symbols: str, position: int) -> bool:

@@ -1,24 +1,20 @@
 """Checks a `Chat`, and brings it into the one shape that the rest of the package reads."""
 
 import json
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from headrace.chat.prompt import Chat, Messages
-from headrace.sampler.validation import InvalidRequest, checked
-from headrace.text.unicode import check_unicode
+from headrace.checks import checked, json_copy
+from headrace.errors import InvalidRequest
 
 Message = dict[str, Any]
 
 NAME_CHARACTERS = r"[A-Za-z0-9_.:/-]"
 """Of a tool's name. None needs an escape in JSON, or opens a tag."""
 MAX_NAME_LENGTH = 128
-MAX_DEPTH = 100
-"""Of JSON. Templates and the grammar's compiler recurse into it."""
 
 
 class Tool(Struct, frozen=True):
@@ -155,20 +151,3 @@ def conversation_of(chat: Chat | Messages) -> Conversation:
         field("truncate", bool),
         checked("earlier_token_ids", chat.earlier_token_ids, list[int]),
     )
-
-
-def json_copy(param: str, value: object, depth: int = 0) -> Any:
-    """The value in plain dicts and lists. What JSON cannot hold is refused."""
-    if depth > MAX_DEPTH:
-        raise InvalidRequest(f"{param} is nested more than {MAX_DEPTH} deep", param)
-    if isinstance(value, str):
-        check_unicode(param, value)
-    elif isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {json_copy(param, k): json_copy(param, v, depth + 1) for k, v in value.items()}
-    elif isinstance(value, list | tuple):
-        return [json_copy(param, item, depth + 1) for item in value]
-    elif isinstance(value, int) and value.bit_length() > 1024:
-        raise InvalidRequest(f"{param} holds a number too large for JSON", param)
-    elif not (math.isfinite(value) if isinstance(value, float) else isinstance(value, int | None)):
-        raise InvalidRequest(f"{param} holds a {type(value).__name__} that is not JSON", param)
-    return value

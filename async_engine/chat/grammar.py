@@ -7,6 +7,7 @@ from typing import Any
 from headrace.chat.conversation import Tool
 from headrace.chat.formats import END_THINK, THINK
 from headrace.chat.reply import ReplyShape
+from headrace.errors import InvalidRequest
 from headrace.sampler.grammar import (
     Grammar,
     GrammarCompiler,
@@ -14,7 +15,6 @@ from headrace.sampler.grammar import (
     json_source,
     lark_string,
 )
-from headrace.sampler.validation import InvalidRequest
 
 _ANY_OBJECT: dict[str, Any] = {"type": "object"}
 _COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}

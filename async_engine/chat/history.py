@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from headrace.chat.conversation import Message, Tool, json_copy
+from headrace.chat.conversation import Message, Tool
 from headrace.chat.formats import HERMES, CallFormat
+from headrace.checks import json_copy
 
 _INSTRUCTIONS = """\
 You can call these tools:

@@ -3,10 +3,11 @@
 import json
 import re
 
-from headrace.chat.conversation import NAME_CHARACTERS, json_copy
+from headrace.chat.conversation import NAME_CHARACTERS
 from headrace.chat.cursor import Cursor, Reading
 from headrace.chat.formats import END_THINK, THINK
 from headrace.chat.reply import ReplyShape
+from headrace.checks import json_copy
 from headrace.results import Part, merged
 
 _in_name = re.compile(NAME_CHARACTERS).match

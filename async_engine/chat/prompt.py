@@ -1,4 +1,4 @@
-"""A conversation as a prompt."""
+"""What a caller may give as a prompt."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -25,3 +25,13 @@ class Chat:
     earlier_token_ids: Sequence[int] = ()
     """An earlier request's prompt and output. As far as the rendered chat begins with their text,
     these very ids are used, so that their KV blocks are too."""
+
+
+Prompt = str | Sequence[int] | Messages | Chat
+
+
+def as_chat(prompt: object) -> Chat | None:
+    """None for text and token ids."""
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return Chat(prompt)
+    return prompt if isinstance(prompt, Chat) else None

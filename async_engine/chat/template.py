@@ -11,7 +11,7 @@ from headrace.chat.conversation import Conversation
 from headrace.chat.formats import END_THINK, FALLBACK, THINK, format_of
 from headrace.chat.history import as_plain_text, for_native_tools
 from headrace.chat.quoting import Quoter, RenderedChat, new_marker
-from headrace.sampler.validation import InvalidRequest
+from headrace.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

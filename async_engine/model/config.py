@@ -8,9 +8,9 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from headrace.checks import checked
 from headrace.errors import LoadError
 from headrace.model.files import read_json, refuse_settings
-from headrace.sampler.validation import checked
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")

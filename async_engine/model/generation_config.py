@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from headrace.errors import LoadError
+from headrace.checks import checked
+from headrace.errors import InvalidRequest, LoadError
 from headrace.model.files import read_json, refuse_settings
 from headrace.sampler.params import SamplingParams
-from headrace.sampler.validation import InvalidRequest, checked
 
 # Settings that change which tokens are drawn, and the values at which they leave them alone.
 _NEUTRAL: dict[str, tuple[object, ...]] = {

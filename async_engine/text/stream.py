@@ -4,14 +4,14 @@ import codecs
 from collections.abc import Callable, Sequence
 from itertools import starmap
 
+from headrace.text.codec import TextCodec
 from headrace.text.stop_matcher import StopMatcher
-from headrace.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    """Joined, the pieces equal `Tokenizer.decode` of the same ids, cut before the first stop.
+    """Joined, the pieces equal `TextCodec.decode` of the same ids, cut before the first stop.
 
     Stop strings are matched against the text of every token, hidden special tokens included.
 
@@ -25,7 +25,7 @@ class TextStream:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        codec: TextCodec,
         prompt: Sequence[int],
         *,
         stop: Sequence[str],
@@ -33,14 +33,14 @@ class TextStream:
         listener: Callable[[str, bool], None] | None = None,
     ) -> None:
         self._listener = listener
-        self._tokenizer = tokenizer
-        self._hidden_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._codec = codec
+        self._hidden_ids = codec.special_ids if skip_special_tokens else frozenset()
         self._utf8 = _Utf8Decoder(errors="replace")
         self._matcher = StopMatcher(stop) if stop else None
         self._held: list[tuple[str, bool]] = []  # Characters not yet cleared, and if hidden.
         self._may_stop = True
-        starts_text = not prompt or prompt[-1] in tokenizer.special_ids
-        self._drop_space = tokenizer.drops_first_space and starts_text
+        starts_text = not prompt or prompt[-1] in codec.special_ids
+        self._drop_space = codec.drops_first_space and starts_text
         self._follows_hidden = False
 
     @property
@@ -54,7 +54,7 @@ class TextStream:
         Without `may_stop`, a stop string that ends in this token is ordinary text.
         """
         self._may_stop = may_stop
-        data = self._tokenizer.token_bytes(token_id)
+        data = self._codec.token_bytes(token_id)
         if token_id in self._hidden_ids:
             self._follows_hidden = True
             # Not through the decoder: a character may be waiting there for its next byte.

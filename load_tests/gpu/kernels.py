@@ -17,7 +17,7 @@ from headrace.options import EngineOptions
 from headrace.sampler.rows import Row, SlotSetup
 from headrace.sampler.settings import Settings
 from headrace.sampler.triton.sampler import TritonSampler
-from headrace.step import Span, Step
+from headrace.scheduling.step import Span, Step
 
 
 class KernelTimer:

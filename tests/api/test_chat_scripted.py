@@ -7,7 +7,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from headrace import AsyncEngine, Chat
-from headrace.text.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer
 from tests.support.chats import generated, tool, user
 from tests.support.fake_device import FAIL, FakeDevice
 from tests.support.families import save_family

@@ -35,7 +35,7 @@ from types import SimpleNamespace
 import anyio
 
 from headrace.api.cli import main
-from headrace.api.replicas.launch import Replicas
+from headrace.replicas.launch import Replicas
 
 @asynccontextmanager
 async def open_replicas(*_):

@@ -17,7 +17,7 @@ from headrace.api.app import listening
 from headrace.api.responses.settings import ResponseSettings
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import server_url
-from headrace.stream import Stream
+from headrace.requests.stream import Stream
 from tests.support.chats import assistant, generated, user
 from tests.support.fake_device import FakeDevice, until
 from tests.support.families import save_family

@@ -6,7 +6,7 @@ import pytest
 
 from headrace import AsyncEngine
 from headrace.api.tokenizer_routes import MAX_BODY_BYTES
-from headrace.text.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer
 from tests.support.chats import tool, user
 from tests.support.fake_device import until
 from tests.support.server import serving

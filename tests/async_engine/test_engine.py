@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from headrace import AsyncEngine, EngineError, LoadError, SamplingParams, loading
-from headrace.text.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer
 from tests.support.fake_device import FakeDevice, until, until_idle
 
 SHORT = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)

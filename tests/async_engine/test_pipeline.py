@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from headrace.pipeline import Pipeline
-from headrace.sequence import TokenSequence
+from headrace.scheduling.sequence import TokenSequence
 from tests.support.fake_device import FakeDevice, until, until_still
 from tests.support.scheduler_driver import prompt_of
 

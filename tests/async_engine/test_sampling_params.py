@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from headrace import AsyncEngine, SamplingParams
-from headrace.text.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer
 from tests.support.fake_device import together
 from tests.support.models import random_model
 

@@ -6,12 +6,12 @@ from collections import OrderedDict
 import pytest
 
 from headrace import SamplingParams
-from headrace.admission import admit
 from headrace.cache import hash_chain
+from headrace.chat.tokenizer import Tokenizer
 from headrace.loading import LoadedModel
+from headrace.requests.admission import admit
 from headrace.sampler.rows import Samples
-from headrace.scheduler import Scheduler
-from headrace.text.tokenizer import Tokenizer
+from headrace.scheduling.scheduler import Scheduler
 from tests.support.fake_device import FakeDevice
 
 

@@ -15,7 +15,7 @@ from headrace.load_tests.suite.workloads import workloads
 from headrace.load_tests.summary import Limits, summarize
 from headrace.load_tests.targets.remote import APIS, remote
 from headrace.load_tests.trace_file import idle_share, read_trace
-from headrace.trace import Trace
+from headrace.monitoring.trace import Trace
 from tests.load_tests.mocks import WHOLE_REPLY, conversations, mock_server, replying
 
 pytestmark = pytest.mark.anyio

@@ -26,8 +26,8 @@ from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
 from headrace.sampler.rows import NO_LOGPROBS, Samples
 from headrace.sampler.settings import Settings
-from headrace.scheduler import Scheduler
-from headrace.sequence import TokenSequence
+from headrace.scheduling.scheduler import Scheduler
+from headrace.scheduling.sequence import TokenSequence
 from tests.support.gpu import HostGpu
 
 

@@ -14,7 +14,7 @@ from headrace.cache.block_pool import blocks_for
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import ModelConfig, read_config
 from headrace.options import EngineOptions
-from headrace.step import Span, Step
+from headrace.scheduling.step import Span, Step
 
 
 class RandomTensors:

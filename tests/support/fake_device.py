@@ -16,8 +16,8 @@ from headrace.backends.device import Landed
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.sampler.rows import DRAW, NO_LOGPROBS, Masks, Samples, Scores
 from headrace.sampler.settings import Settings
-from headrace.scheduler import Capacity
-from headrace.step import FED_BACK
+from headrace.scheduling.scheduler import Capacity
+from headrace.scheduling.step import FED_BACK
 
 FAIL = "fail"
 """In a script, a row whose logits are not finite."""

@@ -6,8 +6,8 @@ from collections import defaultdict, deque
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.sampler.rows import NO_LOGPROBS
 from headrace.sampler.settings import Settings
-from headrace.scheduler import Capacity, Scheduler
-from headrace.sequence import TokenSequence
+from headrace.scheduling.scheduler import Capacity, Scheduler
+from headrace.scheduling.sequence import TokenSequence
 from tests.support.fake_device import FakeModel
 
 

@@ -15,7 +15,7 @@ from headrace.model.decoder import forward
 from headrace.model.weights import load_weights
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Masks, Samples
-from headrace.step import Step
+from headrace.scheduling.step import Step
 
 
 class CpuDevice:

@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.backends.cpu.library import Array, Buffer, Op, Report, SamplerSettings, array, library
 from headrace.errors import LoadError
 from headrace.sampler.rows import RECORD_WORDS, Int32Array, Masks, Row, SlotSetup, pack_rows
-from headrace.step import Step
+from headrace.scheduling.step import Step
 
 
 class Sampled(NamedTuple):

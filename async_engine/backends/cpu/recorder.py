@@ -9,7 +9,7 @@ from headrace.backends.cpu.library import Buffer, Op, OpKind
 from headrace.backends.cpu.packing import BAND, PANEL, PackedMatrix, round_up, untouched_zeros
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.model.config import ModelConfig
-from headrace.scheduler import Capacity
+from headrace.scheduling.scheduler import Capacity
 
 
 def kv_block_bytes(config: ModelConfig) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
 from headrace.sampler.rows import Int32Array
 from headrace.sampler.triton.slots import Upload
-from headrace.step import Span
+from headrace.scheduling.step import Span
 
 # A token is three int32 words.
 TOKEN_ID, POSITION, SLOT, TOKEN_WORDS = map(tl.constexpr, range(4))

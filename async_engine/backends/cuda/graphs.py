@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.backends.cuda.batch import Batch, pack_tokens
 from headrace.backends.cuda.gpu import Gpu
-from headrace.step import Step
+from headrace.scheduling.step import Step
 
 # Past the last, the work of a step hides the cost of launching it.
 _SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 513, 32))

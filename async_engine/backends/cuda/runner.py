@@ -25,8 +25,8 @@ from headrace.model.weights import load_weights
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Masks, Samples
 from headrace.sampler.triton.sampler import TritonSampler
-from headrace.scheduler import Capacity
-from headrace.step import Step
+from headrace.scheduling.scheduler import Capacity
+from headrace.scheduling.step import Step
 
 DEFAULT_MAX_RUNNING = 256
 DEFAULT_STEP_TOKENS = 4096

@@ -7,8 +7,8 @@ import numpy as np
 from headrace.cache.block_pool import blocks_for
 from headrace.sampler.rows import Masks, Row, SlotSetup
 from headrace.sampler.settings import Settings
-from headrace.scheduler import Capacity
-from headrace.step import Span, Step
+from headrace.scheduling.scheduler import Capacity
+from headrace.scheduling.step import Span, Step
 
 
 def warm_up_steps(

@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from headrace.cache.block_pool import BLOCK_SIZE
-from headrace.step import Span
+from headrace.scheduling.step import Span
 
 IMPLEMENTATION = "headrace"
 

@@ -13,7 +13,7 @@ from headrace.backends.host import check_weights_fit
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.errors import LoadError
 from headrace.model.hf_config import HfConfig
-from headrace.step import Span
+from headrace.scheduling.step import Span
 
 # Two sequences, each cut in a few places, with one-token pieces together in the last step.
 _PROBE_CUTS = ((0, 9, 20, 21), (0, 3, 5, 6))

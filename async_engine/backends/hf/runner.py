@@ -16,7 +16,7 @@ from headrace.model.hf_config import HfConfig
 from headrace.options import EngineOptions
 from headrace.sampler.reference import ReferenceSampler
 from headrace.sampler.rows import DRAW, Masks, Samples
-from headrace.step import FED_BACK, Step
+from headrace.scheduling.step import FED_BACK, Step
 
 
 class HfRunner:

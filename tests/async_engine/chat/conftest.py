@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from headrace.text.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer
 from tests.async_engine.text.conftest import (  # noqa: F401
     build,
     pieces,

@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 
 from headrace import AsyncEngine, Chat, InvalidRequest, SamplingParams
-from headrace.admission import admit
 from headrace.loading import LoadedModel
+from headrace.requests.admission import admit
 from headrace.sampler.grammar import GrammarCompiler
 from tests.support import SMOLLM
 from tests.support.chats import (

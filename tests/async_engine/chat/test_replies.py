@@ -3,7 +3,7 @@
 import pytest
 
 from headrace import AsyncEngine, Chat, Part, SamplingParams
-from headrace.text.tokenizer import Tokenizer
+from headrace.text.codec import TextCodec
 from tests.support.chats import assistant, generated, tool, user, written_calls
 from tests.support.fake_device import FakeDevice
 
@@ -79,6 +79,6 @@ async def test_a_continued_message_goes_on_where_it_was(reply):
 
 
 async def test_without_detokenize_no_text_is_made(reply, monkeypatch):
-    monkeypatch.delattr(Tokenizer, "token_bytes")
+    monkeypatch.delattr(TextCodec, "token_bytes")
     result = await reply("qwen3", WITH_TOOLS, "<think>a</think>b", detokenize=False)
     assert (len(result.token_ids), result.parts) == (5, ())

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 from transformers import AutoTokenizer
 
-from headrace.text.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer
 from tests.support import GPT2, SMOLLM
 from tests.support.tokenizers import hub_tokenizer_folder, save_tokenizer, sentencepiece_backend
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.chat.tokenizer import Tokenizer
 from headrace.text.stream import TextStream
-from headrace.text.tokenizer import Tokenizer
 
 
 def run(tokenizer, token_ids, *, prompt=(), stop=(), skip=True, min_tokens=0):

@@ -8,7 +8,7 @@ from tokenizers import decoders
 from transformers import AutoTokenizer
 
 from headrace import InvalidRequest, LoadError
-from headrace.text.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece_backend
 
 texts = st.lists(

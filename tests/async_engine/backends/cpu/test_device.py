@@ -12,7 +12,7 @@ from headrace.errors import LoadError
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Row, SlotSetup
 from headrace.sampler.settings import Settings
-from headrace.step import FED_BACK, Span, Step
+from headrace.scheduling.step import FED_BACK, Span, Step
 from tests.support.devices import RandomTensors, all_logits, model_config, open_backend
 
 CONFIG = model_config()

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from headrace.step import Span, Step
+from headrace.scheduling.step import Span, Step
 from tests.support.devices import (
     RandomTensors,
     all_logits,

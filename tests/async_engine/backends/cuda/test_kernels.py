@@ -10,7 +10,7 @@ from headrace.backends.cuda.batch import Batch, BlockTables, pack_batch, pack_to
 from headrace.backends.cuda.ops import CudaOps, Resident
 from headrace.backends.torch_ops import Linear, TorchOps, kv_shape
 from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
-from headrace.step import FED_BACK, Span, Step
+from headrace.scheduling.step import FED_BACK, Span, Step
 from tests.support.devices import model_config
 from tests.support.gpu import DTYPES, open_gpu
 

@@ -7,7 +7,7 @@ from headrace import LoadError
 from headrace.backends.cuda import runner as cuda
 from headrace.backends.cuda.runner import HEADROOM_BYTES, CudaRunner, pool_blocks
 from headrace.options import EngineOptions
-from headrace.step import Span, Step
+from headrace.scheduling.step import Span, Step
 from tests.support.devices import (
     RandomTensors,
     all_logits,

@@ -1,0 +1,40 @@
+"""A model's tokenizer together with its chat template."""
+
+from typing import TYPE_CHECKING
+
+from headrace.chat.chaining import Chainer
+from headrace.chat.conversation import Conversation, conversation_of
+from headrace.chat.encoder import ChatEncoder
+from headrace.chat.prompt import Chat, Messages
+from headrace.chat.template import ChatTemplate, Thought, thought_after
+from headrace.checks import check_token_ids
+from headrace.text.codec import TextCodec
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+
+class Tokenizer(TextCodec):
+    """Turns text and chats into token ids, and ids into text. It is safe to share among threads."""
+
+    def __init__(self, source: "TokenizersBackend") -> None:
+        super().__init__(source)
+        special_texts = [text for text, i in self.added_ids.items() if i in self.special_ids]
+        self._template = ChatTemplate(source, special_texts)
+        control_ids = {*self.special_ids, *self._template.tags.values()}
+        self._chat_encoder = ChatEncoder(source.backend_tokenizer, control_ids)
+        self._chainer = Chainer(self, self.encode_chat)
+        self.call_format = self._template.call_format
+        self.thinks = self._template.thinks
+
+    def encode_chat(self, chat: Chat | Messages) -> list[int]:
+        """The prompt for the assistant's next reply. No message can write a special token."""
+        return self.encode_conversation(conversation_of(chat))[0]
+
+    def encode_conversation(self, conversation: Conversation) -> tuple[list[int], Thought]:
+        rendered = self._template.render(conversation)
+        token_ids = self._chat_encoder.encode(rendered)
+        if earlier := conversation.earlier_token_ids:
+            check_token_ids("earlier_token_ids", earlier, self.size)
+            token_ids = self._chainer.chain(earlier, token_ids)
+        return token_ids, thought_after(conversation, rendered)

@@ -1,0 +1,1 @@
+"""Watching the pipeline: where its time goes, and whether it is stuck."""

@@ -1,0 +1,193 @@
+"""Replicas behind the interface of one `AsyncEngine`."""
+
+import asyncio
+import pickle
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+import anyio
+import structlog
+
+from headrace.chat.conversation import conversation_of
+from headrace.chat.prompt import Chat
+from headrace.chat.tokenizer import Tokenizer
+from headrace.errors import EngineError, InvalidRequest, LoadError, OverloadedError
+from headrace.replicas.link import Channel, Link
+from headrace.replicas.messages import Loaded, Stop
+from headrace.replicas.routing import Wish, choose, token_marks, wish_of
+from headrace.replicas.stream import RemoteStream
+from headrace.replicas.totals import counts_alone, emptied, summed
+from headrace.sampler.params import SamplingParams
+from headrace.stats import Stats
+
+if TYPE_CHECKING:
+    from headrace.chat.prompt import Prompt
+
+RETRY_SECONDS = 0.5
+OUTAGE_SECONDS = 900.0
+"""With no replica for this long, Ray itself is taken to be gone."""
+_CLOSING_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+class ReplicatedEngine:
+    """`async with` waits until every replica has loaded."""
+
+    def __init__(self, model: str, channels: Sequence[Channel]) -> None:
+        self.model = model
+        self.tokenizer: Tokenizer | None = None
+        self.device = ""
+        self.context_length = 0
+        self._channels = channels
+        self._live: dict[int, Link] = {}
+        """By replica number, the least recently chosen first."""
+        self._loaded: dict[int, Loaded] = {}
+        self._lost_stats: dict[int, Stats] = {}
+        self._unloadable: set[int] = set()
+        self._changed = asyncio.Event()
+        self._failure: Exception | None = None
+        self._is_open = self._is_closing = False
+
+    async def __aenter__(self) -> Self:
+        self._keepers = [asyncio.create_task(self._keep(n)) for n in range(len(self._channels))]
+        try:
+            while len(self._live) < len(self._channels) and not self._failure:
+                await self._changed.wait()
+            if self._failure:
+                raise self._failure
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._live = dict(sorted(self._live.items()))  # Not in the order that they loaded.
+        devices = Counter(loaded.device for loaded in self._loaded.values())
+        self.device = ", ".join(f"{count} x {device}" for device, count in devices.items())
+        self._is_open = True
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        self._is_closing = True
+        for number, keeper in enumerate(self._keepers):
+            if link := self._live.get(number):
+                link.fail_streams("the engine is closed")
+                link.send(Stop())
+            else:
+                keeper.cancel()
+        with anyio.CancelScope(shield=True):
+            # An engine writes its trace as it closes.
+            _, late = await asyncio.wait(self._keepers, timeout=_CLOSING_SECONDS)
+            for keeper in late:
+                keeper.cancel()
+
+    @property
+    def ready(self) -> bool:
+        """Whether any replica can generate right now."""
+        return self._is_open and not self._is_closing and bool(self._live)
+
+    def stats(self) -> Stats:
+        """The sum over the replicas, as each last reported."""
+        live = [link.stats for link in self._live.values() if link.stats]
+        lost = [counts_alone(s) if n in self._live else s for n, s in self._lost_stats.items()]
+        return summed(live + lost)
+
+    async def wait_failed(self) -> BaseException:
+        """Return the cause if no replica is left and none can be had. Until then, wait."""
+        while not self._failure:
+            with anyio.move_on_after(None if self._live else OUTAGE_SECONDS) as outage:
+                await self._changed.wait()
+            if outage.cancelled_caught:
+                return EngineError(f"no replica has come back in {OUTAGE_SECONDS:g} seconds")
+        return self._failure
+
+    @asynccontextmanager
+    async def stream(
+        self, prompt: "Prompt", params: SamplingParams | None = None, *, window: int | None = None
+    ) -> AsyncIterator[RemoteStream]:
+        params = SamplingParams() if params is None else params
+        request, wish = _packed(prompt, params, window), wish_of(prompt, params.cache_salt)
+        full: list[Link] = []
+        while True:
+            link = self._choose(wish, full)
+            with link.stream(request, params.n) as stream:
+                try:
+                    await stream.wait_opened()
+                except OverloadedError:
+                    full.append(link)
+                    if all(each in full for each in self._live.values()):
+                        raise
+                    continue
+                stream.on_first_choice_read = partial(_remember, link, stream, params.cache_salt)
+                yield stream
+                return
+
+    def _choose(self, wish: Wish, full: list[Link]) -> Link:
+        if self._is_closing:
+            raise EngineError("the engine is closed")
+        numbers = {link: number for number, link in self._live.items() if link not in full}
+        if not numbers:
+            raise EngineError("no replica is running: try again once one has been replaced")
+        link = choose(list(numbers), wish)
+        # Now, so that requests that arrive together with one prefix compute it once.
+        link.prefixes.remember(wish.prompt)
+        self._live[numbers[link]] = self._live.pop(numbers[link])
+        return link
+
+    async def _keep(self, number: int) -> None:
+        """Follow one replica, and then each that Ray puts in its place."""
+        while True:
+            link = Link(self._channels[number])
+            cause = await link.run(partial(self._admit, number, link))
+            if self._is_closing:
+                return
+            if not self._is_open:
+                reason = f"replica {number} stopped while loading: {cause}"
+                self._failure = cause if isinstance(cause, LoadError) else LoadError(reason)
+            elif link.loaded:
+                self._drop(number, link, cause)
+            elif isinstance(cause, LoadError):
+                log.error("replica cannot load", replica=number, reason=str(cause))
+                self._unloadable.add(number)
+                if len(self._unloadable) == len(self._channels):
+                    self._failure = cause
+            else:
+                # The old replica is still there. That is no news, and must not prolong an outage.
+                await anyio.sleep(RETRY_SECONDS)
+                continue
+            self._announce()
+            await anyio.sleep(RETRY_SECONDS)
+
+    def _admit(self, number: int, link: Link) -> None:
+        assert link.loaded
+        self._live[number], self._loaded[number] = link, link.loaded
+        self._unloadable.discard(number)
+        self.context_length = min(loaded.context_length for loaded in self._loaded.values())
+        log.info("replica ready", replica=number, pid=link.loaded.pid, device=link.loaded.device)
+        self._announce()
+
+    def _drop(self, number: int, link: Link, cause: Exception) -> None:
+        assert link.stats
+        del self._live[number]
+        earlier = [counts_alone(self._lost_stats[number])] if number in self._lost_stats else []
+        self._lost_stats[number] = summed([emptied(link.stats), *earlier])
+        log.error("replica lost", replica=number, sequences=link.load, reason=str(cause))
+        link.fail_streams(f"replica {number} stopped while running this request: send it again")
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _packed(prompt: "Prompt", params: SamplingParams, window: int | None) -> bytes:
+    try:
+        return pickle.dumps((prompt, params, window))
+    except Exception as error:  # Nested too deeply, or not plain data.
+        if isinstance(prompt, Chat):
+            conversation_of(prompt)  # Its refusal names the field.
+        raise InvalidRequest("the request is nested too deeply, or is not plain data") from error
+
+
+def _remember(link: Link, stream: RemoteStream, salt: str | None, output: list[int]) -> None:
+    link.prefixes.remember(token_marks(stream.prompt_token_ids + output, salt))

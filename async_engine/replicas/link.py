@@ -1,0 +1,98 @@
+"""The server's end of one replica's life: commands out, batches in."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import anyio
+
+from headrace.errors import EngineError
+from headrace.replicas.messages import Batch, Command, Loaded, Open
+from headrace.replicas.routing import Prefixes
+from headrace.replicas.stream import RemoteStream
+from headrace.stats import Stats
+
+
+class Channel(Protocol):
+    """Reaches one replica, and after its death the one that replaces it."""
+
+    def feed(self) -> AsyncIterator[bytes]:
+        """Have the replica load its engine, and give its batches."""
+
+    async def send(self, commands: list[Command]) -> None:
+        """To the replica of the latest feed, and never to its successor."""
+
+
+class Link:
+    def __init__(self, channel: Channel) -> None:
+        self.loaded: Loaded | None = None
+        self.stats: Stats | None = None
+        self.prefixes = Prefixes(0)
+        self.load = 0
+        """Sequences of the streams that are open here."""
+        self._channel = channel
+        self._keys = itertools.count()
+        self._streams: dict[int, RemoteStream] = {}
+        self._commands: list[Command] = []
+        self._has_commands = asyncio.Event()
+
+    async def run(self, on_loaded: Callable[[], None]) -> Exception:
+        """Until the replica is lost. Returns why."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._send_commands)
+                async for data in self._channel.feed():
+                    self._accept(Batch.from_bytes(data), on_loaded)
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            return group.exceptions[0]
+        return EngineError("its engine closed")
+
+    @contextmanager
+    def stream(self, request: bytes, choices: int) -> Iterator[RemoteStream]:
+        key = next(self._keys)
+        self._streams[key] = stream = RemoteStream(key, choices, self.send)
+        self.load += choices
+        self.send(Open(key, request))
+        try:
+            yield stream
+        finally:
+            self.load -= choices
+            del self._streams[key]
+            stream.leave()
+
+    def send(self, command: Command) -> None:
+        self._commands.append(command)
+        self._has_commands.set()
+
+    def fail_streams(self, message: str) -> None:
+        for stream in self._streams.values():
+            stream._fail(EngineError(message))
+
+    async def _send_commands(self) -> None:
+        """One call at a time keeps their order, and what piles up meanwhile shares the next."""
+        while True:
+            await self._has_commands.wait()
+            self._has_commands.clear()
+            commands, self._commands = self._commands, []
+            await self._channel.send(commands)
+
+    def _accept(self, batch: Batch, on_loaded: Callable[[], None]) -> None:
+        self.stats = batch.stats or self.stats
+        if batch.loaded and batch.stats:
+            self.loaded, self.prefixes = batch.loaded, Prefixes(batch.stats.total_blocks)
+            on_loaded()
+        # A stream may have been left while its news were on their way.
+        for key, token_ids in batch.opened.items():
+            if stream := self._streams.get(key):
+                stream.open(token_ids)
+        for piece in batch.pieces:
+            if stream := self._streams.get(piece.stream):
+                stream.accept(piece)
+        for key, error in batch.errors.items():
+            if stream := self._streams.get(key):
+                stream._fail(error)
+        if batch.failure:
+            raise batch.failure

@@ -1,0 +1,1 @@
+"""In and out: a request is checked and queued, and its output waits for its reader."""

@@ -1,0 +1,176 @@
+"""Checks a request against the loaded model, so that nothing it holds can fail later."""
+
+import dataclasses
+import itertools
+import sys
+from typing import Annotated
+
+from msgspec import Meta
+
+from headrace.chat.conversation import Conversation, conversation_of
+from headrace.chat.grammar import constrains_calls, reply_grammar
+from headrace.chat.prompt import Chat, Prompt, as_chat
+from headrace.chat.reply import ReplyShape
+from headrace.chat.tokenizer import Tokenizer
+from headrace.chat.truncation import truncated
+from headrace.checks import check_token_ids, checked, json_text
+from headrace.errors import InvalidRequest
+from headrace.loading import LoadedModel
+from headrace.requests.choice import Choice
+from headrace.sampler.grammar import Grammar, source_of
+from headrace.sampler.params import SamplingParams
+from headrace.sampler.rows import NO_LOGPROBS
+from headrace.sampler.settings import settings_for_choices
+from headrace.scheduling.sequence import TokenSequence
+
+MAX_CHARACTERS_PER_TOKEN = 128
+"""Only a vocabulary's few longest tokens come near this. Prose averages about four."""
+MAX_RESERVED_TOKENS = 4096
+"""Without `max_tokens`, truncation leaves the reply a quarter of the context, up to this."""
+
+_keys = itertools.count()
+
+
+def admit(
+    model: LoadedModel, prompt: Prompt, params: SamplingParams, window: int | None = None
+) -> tuple[list[int], list[Choice]]:
+    """The prompt's token ids and the request's choices. Safe to call from any thread."""
+    # Checked again as a copy: the caller can still change a mapping that the original holds.
+    params = dataclasses.replace(params)
+    if params.stop and not model.tokenizer:
+        raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
+    if chat := as_chat(prompt):
+        param = "messages"
+        token_ids, reply = _read_chat(model, chat, params)
+    else:
+        param, token_ids, reply = "prompt", _read_prompt(model, prompt), None
+    if not token_ids:
+        raise InvalidRequest(f"{param} is empty", param)
+    check_token_ids(param, token_ids, model.vocab_size)
+    max_tokens = _output_limit(model, param, len(token_ids), params)
+    all_settings = settings_for_choices(
+        params, model.defaults, model.eos_token_ids, model.vocab_size
+    )
+    grammar = _grammar(model, params, reply)
+    allowance = checked("window", window, Annotated[int, Meta(ge=1)] | None) or sys.maxsize
+    choices = []
+    for index, settings in enumerate(all_settings):
+        sequence = TokenSequence(
+            next(_keys),
+            token_ids.copy(),
+            max_tokens,
+            settings,
+            params.min_tokens,
+            NO_LOGPROBS if params.logprobs is None else params.logprobs,
+            NO_LOGPROBS if params.prompt_logprobs is None else params.prompt_logprobs,
+            params.cache_salt,
+            grammar.copy() if grammar else None,
+            allowance,
+        )
+        choices.append(Choice(index, sequence, params, model.tokenizer, reply))
+    # Here and once for all choices, since on the loop a long prompt's hashes would stall others.
+    for choice in choices:
+        choice.sequence.hashes.adopt(choices[0].sequence.hashes)
+    return token_ids, choices
+
+
+def _grammar(
+    model: LoadedModel, params: SamplingParams, reply: ReplyShape | None
+) -> Grammar | None:
+    param, source = params.format_field, source_of(params)
+    if reply and model.grammars and model.tokenizer and (source or constrains_calls(reply)):
+        return reply_grammar(model.grammars, model.tokenizer.added_ids, reply, param, source)
+    if not param or not source:
+        return None
+    if not model.grammars:
+        raise InvalidRequest(f"{param} needs a tokenizer, and none is loaded", param)
+    return model.grammars.compile(param, source)
+
+
+def _read_prompt(model: LoadedModel, prompt: object) -> list[int]:
+    if not isinstance(prompt, str):
+        token_ids: list[int] = checked("prompt", prompt, list[int])
+        return token_ids
+    tokenizer = _tokenizer(model, "prompt")
+    _check_length(model, "prompt", len(prompt))
+    return tokenizer.encode(prompt)
+
+
+def _read_chat(
+    model: LoadedModel, chat: Chat, params: SamplingParams
+) -> tuple[list[int], ReplyShape]:
+    tokenizer, conversation = _tokenizer(model, "messages"), conversation_of(chat)
+    if conversation.truncate:
+        reserved = params.max_tokens
+        if reserved is None:
+            reserved = max(params.min_tokens, min(model.context_length // 4, MAX_RESERVED_TOKENS))
+        room = model.context_length - reserved
+        conversation = truncated(
+            conversation,
+            lambda shorter: (
+                _characters(shorter) <= room * MAX_CHARACTERS_PER_TOKEN
+                and len(tokenizer.encode_conversation(shorter)[0]) <= room
+            ),
+        )
+    _check_length(model, "messages", _characters(conversation))
+    token_ids, thought = tokenizer.encode_conversation(conversation)
+    formatted = params.format_field is not None
+    # A model that was not trained to think would only use the tag to escape its grammar.
+    if thought == "possible" and not tokenizer.thinks and (formatted or conversation.must_call):
+        thought = "over"
+    return token_ids, ReplyShape(
+        tokenizer.call_format,
+        conversation.callable_tools,
+        conversation.must_call,
+        conversation.many_calls,
+        thought,
+        conversation.continued and bool(conversation.messages[-1]["content"]),
+        formatted,
+    )
+
+
+def _tokenizer(model: LoadedModel, param: str) -> Tokenizer:
+    if not model.tokenizer:
+        raise InvalidRequest(f"{param} must be token ids, as no tokenizer is loaded", param)
+    return model.tokenizer
+
+
+def _check_length(model: LoadedModel, param: str, characters: int) -> None:
+    """Tokenizing cannot be interrupted, and megabytes of text take seconds."""
+    if characters > (limit := model.context_length * MAX_CHARACTERS_PER_TOKEN):
+        raise InvalidRequest(
+            f"{param} is {characters} characters long, and no more than {limit} "
+            f"are read for {model.context}",
+            param,
+        )
+
+
+def _characters(conversation: Conversation) -> int:
+    """Of all that the template is given, written as JSON."""
+    given = {
+        "messages": conversation.messages,
+        "tools": [tool.for_template() for tool in conversation.tools],
+        "chat_template_kwargs": conversation.variables,
+    }
+    return sum(len(json_text(param, value)) for param, value in given.items())
+
+
+def _output_limit(
+    model: LoadedModel, param: str, prompt_length: int, params: SamplingParams
+) -> int:
+    room = model.context_length - prompt_length
+    if room < (params.max_tokens != 0):
+        raise InvalidRequest(
+            f"{param} is {prompt_length} tokens long, which leaves no room in {model.context}",
+            param,
+        )
+    for name, wanted in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens)):
+        if wanted is not None and wanted > room:
+            raise InvalidRequest(
+                f"{name} is {wanted} but the limit is {room}: "
+                f"the prompt takes {prompt_length} of {model.context}",
+                name,
+            )
+    if params.max_tokens is not None:
+        return params.max_tokens
+    return min(room, max(model.defaults.max_tokens or room, params.min_tokens))

@@ -1,0 +1,1 @@
+"""Who runs in each step, and what each sequence gains from it. Nothing here knows torch."""

@@ -1,0 +1,112 @@
+"""Text to token ids and back."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from headrace.checks import check_unicode
+from headrace.errors import LoadError
+from headrace.text.spelling import spelling_of
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+
+class TextCodec:
+    """The part of a tokenizer that knows no chat. Any number of threads may use it at once."""
+
+    def __init__(self, source: "TokenizersBackend") -> None:
+        backend = source.backend_tokenizer
+        # tokenizer.json can carry these over from training.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = False
+        self._source = source
+        self._backend = backend
+        decoder = backend.decoder
+        self._spelling = spelling_of(
+            {"type": "none"} if decoder is None else json.loads(decoder.__getstate__())
+        )
+        added = backend.get_added_tokens_decoder()
+        special: dict[int, str] = {i: token.content for i, token in added.items() if token.special}
+        self._bytes = {token_id: text.encode() for token_id, text in special.items()}
+        bos = source.bos_token_id
+        self._double_bos = [bos, bos] if backend.encode("").ids[:1] == [bos] else None
+
+        self.size: int = max(backend.get_vocab().values()) + 1
+        self.eos_token_id: int | None = source.eos_token_id
+        self.special_ids = frozenset(special)
+        self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
+        self.drops_first_space = self._spelling.drops_first_space
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Blocks, so call it from a worker thread."""
+        # This import takes seconds, and belongs on that thread too.
+        from transformers import AutoTokenizer, TokenizersBackend
+
+        advice = "put the model's tokenizer.json and tokenizer_config.json there"
+        if not folder.is_dir():
+            raise LoadError(f"there is no folder {folder}: create it and {advice}")
+        try:
+            source = AutoTokenizer.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False
+            )
+        except Exception as error:  # tokenizers reports a broken file as a bare Exception.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0].strip()
+            raise LoadError(f"no usable tokenizer in {folder} ({reason}): {advice}") from error
+        if not isinstance(source, TokenizersBackend):
+            raise LoadError(f"{type(source).__name__} in {folder} is not supported: {advice}")
+        # Given a config.json alone, transformers makes up a tokenizer with only special tokens.
+        if source.vocab_size <= len(source.added_tokens_decoder):
+            raise LoadError(f"no tokenizer vocabulary in {folder}: {advice}")
+        return cls(source)
+
+    def to_json(self) -> str:
+        """As tokenizer.json would hold it."""
+        return str(self._backend.to_str())
+
+    def info(self) -> dict[str, Any]:
+        """What a client needs to write prompts of its own."""
+        names = ("eos_token", "bos_token", "pad_token", "chat_template")
+        return {name: getattr(self._source, name) for name in names}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A raw prompt: special tokens are read as such, and BOS is added if it is due."""
+        check_unicode("prompt", text)
+        # Only the batch calls release the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        is_doubled = add_special_tokens and token_ids[:2] == self._double_bos
+        return token_ids[1:] if is_doubled else token_ids
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """The rest of a word: no space is put before it, and no special token is made of it."""
+        tokenize, spelled = self._backend.model.tokenize, self._spelling.spell(text)
+        token_ids = [token.id for token in tokenize(spelled)]
+        if self.special_ids.isdisjoint(token_ids):
+            return token_ids
+        return [token.id for character in spelled for token in tokenize(character)]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The one place where an id becomes text. An id that has no token gives no bytes."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            token = self._backend.id_to_token(token_id) if 0 <= token_id < self.size else None
+            if token is None:
+                return b""
+            data = self._bytes[token_id] = self._spelling.to_bytes(token)
+        return data
+
+    def label(self, token_id: int) -> tuple[str, bytes]:
+        """A token as logprobs show it. Only the bytes tell parts of characters apart."""
+        data = self.token_bytes(token_id)
+        return data.decode(errors="replace"), data
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The UTF-8 decoding of the tokens' bytes, less the space SentencePiece puts first."""
+        hidden = self.special_ids if skip_special_tokens else frozenset()
+        data = b"".join(self.token_bytes(i) for i in token_ids if i not in hidden)
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.drops_first_space else text
