@@ -1,35 +1,62 @@
-"""Check that imports go one way: api and load_tests -> async_engine -> cache and sampler.
+"""Check that imports go one way, between the top-level folders and between the inner ones.
 
 Usage: python check_imports.py [CHECKOUT]
 """
 
 import ast
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
-ENGINE = "async_engine"
-MAY_IMPORT = {
-    "api": {ENGINE, "cache", "sampler"},
-    "load_tests": {ENGINE, "cache", "sampler"},
-    ENGINE: {"cache", "sampler"},
-    "cache": set(),
-    "sampler": set(),
-}
+FOLDERS = ("async_engine", "api", "cache", "load_tests", "sampler")
+LAYERS = (
+    ("errors",),
+    ("checks",),
+    ("cache", "sampler", "results", "stats", "options"),
+    ("text", "scheduling", "model"),
+    ("chat", "backends"),
+    ("interface", "loading", "monitoring"),
+    ("pipeline", "requests"),
+    ("engine",),
+    ("replicas", "old_paths"),
+    ("__init__",),
+    ("api", "load_tests"),
+)
+"""What stands directly under `headrace`. Each may import only from the rows above its own."""
+_LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+Module = tuple[str, ...]
+"""Its path below `headrace`, such as ("chat", "parser") or ("chat", "__init__")."""
 
 
 def violations(root: Path) -> Iterator[str]:
-    for folder, allowed in MAY_IMPORT.items():
-        paths = sorted((root / folder).rglob("*.py"))
-        if not paths:
-            yield f"{folder}: no source found in {root}"
-        for path in paths:
-            relative = path.relative_to(root)
-            for line, name in imports(path, package_of(relative)):
-                target = folder_of(name)
-                if target not in (None, folder, *allowed):
-                    yield f"{relative}:{line}: {folder} may not import {target} ({name})"
+    sources = {
+        module_at(p.relative_to(root)): p for f in FOLDERS for p in root.glob(f"{f}/**/*.py")
+    }
+    if strays := _LEVELS.keys() ^ {module[0] for module in sources}:
+        yield f"LAYERS and the source in {root} differ in: {', '.join(sorted(strays))}"
+        return
+    siblings: defaultdict[Module, set[Module]] = defaultdict(set)
+    for module, path in sorted(sources.items()):
+        for line, name in imports(path, ".".join(("headrace", *module[:-1]))):
+            top, *rest = name.split(".")
+            where = f"{path.relative_to(root)}:{line}"
+            if top == "tests":
+                yield f"{where}: the source may not import tests"
+            elif top == "headrace":
+                target = (*rest,) if rest and rest[0] in _LEVELS else ("__init__",)
+                if target[0] != module[0] and _LEVELS[target[0]] >= _LEVELS[module[0]]:
+                    yield f"{where}: {module[0]} may not import {target[0]} ({name})"
+                importer, imported = where_they_part(module, target)
+                if len(importer) > 1:
+                    siblings[importer].add(imported)
+    try:
+        TopologicalSorter(siblings).prepare()
+    except CycleError as error:
+        yield "these import each other: " + " <- ".join(map(".".join, error.args[1]))
 
 
 def imports(path: Path, package: str) -> Iterator[tuple[int, str]]:
@@ -42,21 +69,17 @@ def imports(path: Path, package: str) -> Iterator[tuple[int, str]]:
             yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
 
 
-def package_of(source: Path) -> str:
-    folders = source.parent.parts
-    return ".".join(("headrace", *(folders[1:] if folders[0] == ENGINE else folders)))
+def module_at(source: Path) -> Module:
+    parts = source.with_suffix("").parts
+    return parts[1:] if parts[0] == "async_engine" else parts
 
 
-def folder_of(name: str) -> str | None:
-    """The folder of the checkout that holds an imported name. None for other projects."""
-    match name.split("."):
-        case ["headrace", folder, *_] if folder in MAY_IMPORT:
-            return folder
-        case ["headrace", *_]:
-            return ENGINE
-        case ["tests", *_]:
-            return "tests"
-    return None
+def where_they_part(one: Module, other: Module) -> tuple[Module, Module]:
+    """The two files or folders, side by side in one folder, that hold them."""
+    shared = 0
+    while one[shared : shared + 1] == other[shared : shared + 1] != ():
+        shared += 1
+    return one[: shared + 1], other[: shared + 1]
 
 
 if __name__ == "__main__":

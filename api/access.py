@@ -28,9 +28,8 @@ class Access:
     hosts: frozenset[str] = frozenset()
 
     @staticmethod
-    def add_flags(parser: argparse.ArgumentParser) -> None:
-        group = parser.add_argument_group("access")
-        add_key_flag(group, "the key that clients must present")
+    def add_flags(group: "argparse._ArgumentGroup") -> None:
+        """All but the key, which `add_key_flag` adds."""
         group.add_argument(
             "--allow-origin",
             type=_origin,

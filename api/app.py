@@ -46,7 +46,7 @@ def build_app(served: ServedModel, access: Access, *, on_loopback: bool) -> web.
             *completion_routes(served),
             *tokenizer_routes(served, tokenizing),
             *response_routes(served, stopping),
-            *metrics_routes(served),
+            *metrics_routes(served, served.name, served.tally),
             *playground_routes(),
         ]
     )
@@ -120,6 +120,6 @@ def _model_json(served: ServedModel) -> Json:
         "created": served.created,
         "owned_by": "headrace",
         # vLLM's additions. Its benchmark finds the tokenizer through `root`.
-        "root": served.engine.model,
-        "max_model_len": served.engine.context_length,
+        "root": served.model,
+        "max_model_len": served.context_length,
     }

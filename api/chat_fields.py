@@ -40,13 +40,13 @@ def parse_chat(body: Json) -> Chat:
         tools=fields.tools,
         tool_choice=fields.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
-        chat_template_kwargs=_effort_kwargs(fields.reasoning_effort) | fields.chat_template_kwargs,
+        chat_template_kwargs=template_kwargs(fields.reasoning_effort, fields.chat_template_kwargs),
         continue_final_message=fields.continue_final_message,
     )
 
 
-def _effort_kwargs(effort: str | None) -> Json:
+def template_kwargs(effort: str | None, given: Json) -> Json:
     """Only the template can act on an effort, and most know just on and off."""
     if effort is None:
-        return {}
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return given
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | given

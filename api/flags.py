@@ -1,8 +1,49 @@
-"""Kinds of value that command-line flags take."""
+"""Command-line flags: the kinds of value they take, and dataclasses whose fields are flags."""
 
 import argparse
 import math
 import re
+from collections.abc import Callable
+from dataclasses import field, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
+
+
+def flag(
+    default: float,
+    kind: Callable[[str], float],
+    meaning: str,
+    least: float = 0,
+    most: float = math.inf,
+) -> Any:
+    """A dataclass field for a number, with its arguments for argparse."""
+
+    def within(text: str) -> float:
+        if (value := kind(text)) < least:
+            raise argparse.ArgumentTypeError(f"{text} is below the least, {least}")
+        if value > most:
+            raise argparse.ArgumentTypeError(f"{text} is above the most, {most}")
+        return value
+
+    metavar = "SIZE" if kind is byte_size else "N" if kind is count else "SECONDS"
+    ceiling = "" if most == math.inf else f", at most {most}"
+    shown = f"{meaning} (default: %(default)s{ceiling})"
+    return field(default=default, metadata={"type": within, "metavar": metavar, "help": shown})
+
+
+def add_flags(group: "argparse._ArgumentGroup", settings: "type[DataclassInstance]") -> None:
+    for each in fields(settings):
+        group.add_argument(
+            f"--{each.name.replace('_', '-')}", default=each.default, **each.metadata
+        )
+
+
+def from_flags(settings: type[T], flags: argparse.Namespace) -> T:
+    return settings(**{each.name: getattr(flags, each.name) for each in fields(settings)})
 
 
 def port_number(text: str) -> int:
@@ -24,6 +65,12 @@ def byte_size(text: str) -> int:
 def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def positive_count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
     return int(text)
 
 

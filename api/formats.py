@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import msgspec
 
 from headrace import InvalidRequest
-from headrace.api.limits import MAX_SCHEMA_BYTES
 from headrace.api.wire import Json, refuse_unsupported
-from headrace.checks import checked
+from headrace.checks import MAX_SCHEMA_SIZE, checked
 
 # vLLM's two generations of names, then those of `SamplingParams`, which SGLang and llama.cpp share.
 _FIELD_AT = {
@@ -36,8 +35,6 @@ _UNSUPPORTED = dict.fromkeys(
     ],
     ("",),
 ) | {"structured_outputs.disable_additional_properties": (False,)}
-
-FORMAT_FIELDS = frozenset(_FIELD_AT.values())
 
 
 def requested_format(body: Json) -> tuple[Json, dict[str, str]]:
@@ -85,8 +82,8 @@ def _formats_in(body: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _parse_schema(text: str, param: str) -> object:
-    if len(text) > MAX_SCHEMA_BYTES:  # JSON inside a string escapes the bound on a body's values.
-        raise InvalidRequest(f"{param} is longer than {MAX_SCHEMA_BYTES} characters", param)
+    if len(text) > MAX_SCHEMA_SIZE:  # JSON inside a string escapes the bound on a body's values.
+        raise InvalidRequest(f"{param} is longer than {MAX_SCHEMA_SIZE} characters", param)
     try:
         return msgspec.json.decode(text, type=Json)
     except (ValueError, RecursionError) as error:

@@ -11,6 +11,7 @@ from anyio.lowlevel import checkpoint
 
 from headrace.api.errors import ApiError
 from headrace.api.limits import Limits
+from headrace.checks import too_deep
 
 TURN_BYTES = 2**16
 _CONTAINER_WEIGHT = 8
@@ -39,8 +40,7 @@ async def check_shape(data: bytes | bytearray, limits: Limits) -> None:
         depths = list(accumulate(array("b", changes), initial=depth))
         depth = depths[-1]
         if max(depths) > limits.max_json_depth:
-            message = f"the request is nested more than {limits.max_json_depth} deep"
-            raise ApiError(400, message, code="invalid_json")
+            raise ApiError(400, too_deep("the request", limits.max_json_depth), code="invalid_json")
         if values > limits.max_json_values:
             message = (
                 f"the request holds more than {limits.max_json_values} JSON values, "

@@ -1,25 +1,21 @@
 """Bounds on what one client can make the server hold or wait for."""
 
-import argparse
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass
 
 import msgspec
 
 from headrace import Chat, InvalidRequest, SamplingParams
-from headrace.api.flags import byte_size, count, seconds, seconds_or_zero
+from headrace.api.flags import byte_size, count, flag, seconds, seconds_or_zero
+from headrace.chat.prompt import Prompt
+from headrace.checks import MAX_DEPTH, MAX_SCHEMA_SIZE
 from headrace.sampler.params import MAX_CHOICES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS
-
-if TYPE_CHECKING:
-    from headrace.chat.prompt import Prompt
 
 MAX_BODY_BYTES = 32 * 2**20
 """A million token ids take about 7 MiB."""
 
-MAX_SCHEMA_BYTES = 2**20
+_WRAPPING_DEPTH = 28
+"""Room for what a request puts around its messages and tools, whose depth the engine bounds."""
+
 MAX_COMPLETION_CHOICES = 4096
 MAX_SOCKET_RESPONSES = 1024
 
@@ -32,107 +28,50 @@ FLUSH_SECONDS = 1.0
 LISTEN_BACKLOG = 2048
 """The usual 128 makes part of a burst of new connections wait a second for a retry."""
 
-_METAVARS: dict[object, str] = {byte_size: "SIZE", count: "N"}
-
-
-def _flag(
-    kind: Callable[[str], float], meaning: str, least: float = 0, most: float = math.inf
-) -> dict[str, Any]:
-    """Arguments for argparse."""
-    ceiling = "" if most == math.inf else f", at most {most}"
-    return {
-        "type": partial(_within, kind, least, most),
-        "metavar": _METAVARS.get(kind, "SECONDS"),
-        "help": f"{meaning} (default: %(default)s{ceiling})",
-    }
-
-
-def _within(kind: Callable[[str], float], least: float, most: float, text: str) -> float:
-    if (value := kind(text)) < least:
-        raise argparse.ArgumentTypeError(f"{text} is below the least, {least}")
-    if value > most:
-        raise argparse.ArgumentTypeError(f"{text} is above the most, {most}")
-    return value
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
     """Each field is the flag of the same name."""
 
-    max_body_bytes: int = field(
-        default=MAX_BODY_BYTES,
-        metadata=_flag(byte_size, "largest body, decompressed, or websocket message", 1),
+    max_body_bytes: int = flag(
+        MAX_BODY_BYTES, byte_size, "largest body, decompressed, or websocket message", 1
     )
-    max_json_depth: int = field(
-        # Python's own recursion limit lies not far above the highest.
-        default=128,
-        metadata=_flag(count, "nesting of a request", 1, 256),
+    # Python's own recursion limit lies not far above the highest.
+    max_json_depth: int = flag(MAX_DEPTH + _WRAPPING_DEPTH, count, "nesting of a request", 1, 256)
+    max_json_values: int = flag(
+        2**21, count, "values in a request; an object, array or key counts as 8", 1
     )
-    max_json_values: int = field(
-        default=2**21,
-        metadata=_flag(count, "values in a request; an object, array or key counts as 8", 1),
+    max_n: int = flag(MAX_CHOICES, count, "choices for one prompt", 1, MAX_CHOICES)
+    max_choices: int = flag(MAX_COMPLETION_CHOICES, count, "prompts times n in a request", 1)
+    max_stop_strings: int = flag(
+        MAX_STOP_STRINGS, count, "stop strings in a request", 0, MAX_STOP_STRINGS
     )
-    max_n: int = field(
-        default=MAX_CHOICES, metadata=_flag(count, "choices for one prompt", 1, MAX_CHOICES)
+    max_logprobs: int = flag(
+        MAX_TOP_LOGPROBS, count, "alternatives for each token", 0, MAX_TOP_LOGPROBS
     )
-    max_choices: int = field(
-        default=MAX_COMPLETION_CHOICES, metadata=_flag(count, "prompts times n in a request", 1)
+    max_schema_bytes: int = flag(
+        MAX_SCHEMA_SIZE, byte_size, "a schema, regex, list of choices or list of tools, as JSON"
     )
-    max_stop_strings: int = field(
-        default=MAX_STOP_STRINGS,
-        metadata=_flag(count, "stop strings in a request", 0, MAX_STOP_STRINGS),
+    max_connections: int = flag(16384, count, "open connections, websockets included", 1)
+    max_sockets: int = flag(8192, count, "open websockets")
+    max_socket_lanes: int = flag(MAX_SOCKET_RESPONSES, count, "busy lanes on one websocket", 1)
+    max_socket_responses: int = flag(
+        MAX_SOCKET_RESPONSES, count, "responses running or queued on one websocket", 1
     )
-    max_logprobs: int = field(
-        default=MAX_TOP_LOGPROBS,
-        metadata=_flag(count, "alternatives for each token", 0, MAX_TOP_LOGPROBS),
+    body_seconds: float = flag(120.0, seconds, "time to send a request's body")
+    idle_seconds: float = flag(120.0, seconds, "time to send the next request's headers")
+    stall_seconds: float = flag(300.0, seconds, "time that a client may leave its reply unread")
+    # Kubernetes kills after 30, and the last events must leave before that.
+    grace_seconds: float = flag(
+        20.0, seconds_or_zero, "time that streams get to finish after a signal"
     )
-    max_schema_bytes: int = field(
-        default=MAX_SCHEMA_BYTES,
-        metadata=_flag(byte_size, "a schema, regex, list of choices or list of tools, as JSON"),
-    )
-    max_connections: int = field(
-        default=16384, metadata=_flag(count, "open connections, websockets included", 1)
-    )
-    max_sockets: int = field(default=8192, metadata=_flag(count, "open websockets"))
-    max_socket_lanes: int = field(
-        default=MAX_SOCKET_RESPONSES, metadata=_flag(count, "busy lanes on one websocket", 1)
-    )
-    max_socket_responses: int = field(
-        default=MAX_SOCKET_RESPONSES,
-        metadata=_flag(count, "responses running or queued on one websocket", 1),
-    )
-    body_seconds: float = field(
-        default=120.0, metadata=_flag(seconds, "time to send a request's body")
-    )
-    idle_seconds: float = field(
-        default=120.0, metadata=_flag(seconds, "time to send the next request's headers")
-    )
-    stall_seconds: float = field(
-        default=300.0, metadata=_flag(seconds, "time that a client may leave its reply unread")
-    )
-    grace_seconds: float = field(
-        # Kubernetes kills after 30, and the last events must leave before that.
-        default=20.0,
-        metadata=_flag(seconds_or_zero, "time that streams get to finish after a signal"),
-    )
-
-    @classmethod
-    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
-        group = parser.add_argument_group("limits")
-        for each in fields(cls):
-            flag = "--" + each.name.replace("_", "-")
-            group.add_argument(flag, default=each.default, **each.metadata)
-
-    @classmethod
-    def from_flags(cls, flags: argparse.Namespace) -> Self:
-        return cls(**{each.name: getattr(flags, each.name) for each in fields(cls)})
 
     @property
     def max_socket_bytes(self) -> int:
         """Total size of the messages that asked for a socket's unfinished responses."""
         return 2 * self.max_body_bytes
 
-    def check(self, prompt: "Prompt", params: SamplingParams) -> None:
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
         sizes = [
             ("n", params.n, self.max_n, "choices"),
             ("stop", len(params.stop_strings), self.max_stop_strings, "strings"),

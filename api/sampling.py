@@ -1,17 +1,23 @@
 """The sampling fields that all routes share."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 import msgspec
 
 from headrace import InvalidRequest, SamplingParams
 from headrace.api.errors import under_wire_names
-from headrace.api.formats import FORMAT_FIELDS, format_fields, requested_format
+from headrace.api.formats import requested_format
 from headrace.api.wire import Json, Unsupported, refuse_unsupported
 
-__all__ = ["format_fields", "sampling_params", "sampling_wire_names"]
+WIRE_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "n", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("min_tokens", "max_tokens", "stop", "stop_token_ids", "ignore_eos"),
+    *("logprobs", "prompt_logprobs", "processed_logprobs", "logprobs_as_token_ids"),
+    *("skip_special_tokens", "detokenize", "cache_salt"),
+)
+"""The fields of `SamplingParams` that a client may set, beside those that `formats.py` reads."""
 
 _WIRE_NAMES = {"logprobs_as_token_ids": "return_tokens_as_token_ids"}
 
@@ -30,7 +36,7 @@ _UNSUPPORTED: Unsupported = {
 
 
 def sampling_params(body: Json, wire_names: Mapping[str, str] | None = None) -> SamplingParams:
-    """Each field of `SamplingParams` has its own name on the wire, unless `wire_names` differs.
+    """Each field has its own name on the wire, unless `wire_names` differs.
 
     Values go through as they came, because `SamplingParams` is the one validator.
     """
@@ -39,10 +45,9 @@ def sampling_params(body: Json, wire_names: Mapping[str, str] | None = None) -> 
     renamed = wire_names.values()
     refuse_unsupported(body, {key: _UNSUPPORTED[key] for key in _UNSUPPORTED if key not in renamed})
     values = {
-        field.name: body[wire_name]
-        for field in fields(SamplingParams)
-        if field.name not in FORMAT_FIELDS
-        and (wire_name := wire_names.get(field.name, field.name)) in body
+        name: body[wire_name]
+        for name in WIRE_FIELDS
+        if (wire_name := wire_names.get(name, name)) in body
     }
     if "logit_bias" in values:
         values["logit_bias"] = _with_integer_keys(values["logit_bias"])

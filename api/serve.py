@@ -21,6 +21,7 @@ from headrace.api.connections import Connections
 from headrace.api.limits import LISTEN_BACKLOG, Limits
 from headrace.api.logs import ProgressBars, ProgressLines, log
 from headrace.api.served_model import ServedModel
+from headrace.interface import Engine
 from headrace.options import EngineKeywords
 from headrace.replicas.launch import Replicas
 
@@ -47,7 +48,6 @@ def within_open_file_limit(limits: Limits) -> Limits:
 
 
 async def serve(
-    model: str,
     served: ServedModel,
     host: str,
     port: int,
@@ -57,12 +57,12 @@ async def serve(
 ) -> int:
     """Serve until a signal or a failure, and return the exit code."""
     started = time.monotonic()
-    stop = anyio.Event()
+    model, stop = served.model, anyio.Event()
     connections = Connections(served.limits)
 
     def on_signal(number: int) -> None:
         # Even while no replica runs, there are applications to delete from the cluster.
-        can_close = served.ready or (replicas is not None and served.stats() is not None)
+        can_close = served.ready or (replicas is not None and served.has_loaded)
         if stop.is_set() or not can_close:
             # A second signal, or no stream to end. A download or an import cannot be interrupted.
             if replicas:
@@ -107,7 +107,7 @@ async def serve(
 
 async def _load(
     stack: AsyncExitStack, model: str, options: EngineKeywords, replicas: Replicas | None
-) -> "AsyncEngine":
+) -> Engine:
     progress: ProgressBars | ProgressLines
     progress = ProgressBars() if sys.stderr.isatty() else ProgressLines()
     with closing(progress):
@@ -115,8 +115,7 @@ async def _load(
             return await stack.enter_async_context(replicas.open(model, options, progress.update))
         engine_type = await anyio.to_thread.run_sync(_import_engine)
         engine = engine_type(model, on_progress=progress.update, **options)
-        await stack.enter_async_context(engine)
-    return engine
+        return await stack.enter_async_context(engine)
 
 
 def _import_engine() -> "type[AsyncEngine]":
@@ -131,7 +130,7 @@ async def _wait_for_end(served: ServedModel, connections: Connections, stop: any
 
     async def stop_on_failure() -> None:
         nonlocal exit_code
-        log.error("the engine failed", exc_info=await served.engine.wait_failed())
+        log.error("the engine failed", exc_info=await served.wait_failed())
         exit_code = 1
         tasks.cancel_scope.cancel()
 

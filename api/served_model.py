@@ -3,31 +3,32 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
-from headrace import EngineError, SamplingParams, Usage
+from headrace import EngineError, SamplingParams, Stats, Stream, Tokenizer, Usage
 from headrace.api.connections import current_connection
 from headrace.api.errors import ApiError
 from headrace.api.limits import Limits
 from headrace.api.logs import log
 from headrace.api.metrics.metered_stream import MeteredStream
 from headrace.api.metrics.tally import Tally
-from headrace.api.responses.settings import ResponseSettings
+from headrace.api.response_settings import ResponseSettings
 from headrace.api.wire import Json
-
-if TYPE_CHECKING:
-    from headrace import AsyncEngine
-    from headrace.chat.prompt import Prompt
-    from headrace.stats import Stats
+from headrace.chat.prompt import Prompt
+from headrace.interface import Engine
 
 
-class ServedModel:
-    """A model's public name and, once it has loaded, its engine."""
+class ServedModel(Engine):
+    """It wraps the engine that loaded, so that no request escapes the limits, metrics and log."""
 
     def __init__(
-        self, name: str, responses: ResponseSettings | None = None, limits: Limits | None = None
+        self,
+        model: str,
+        responses: ResponseSettings | None = None,
+        limits: Limits | None = None,
+        name: str | None = None,
     ) -> None:
-        self.name = name
+        self.model = model
+        self.name = name or model
         self.responses = responses or ResponseSettings()
         self.limits = limits or Limits()
         self.is_draining = False
@@ -35,29 +36,41 @@ class ServedModel:
         self.open_streams = 0
         self.tally = Tally()
         self.created = int(time.time())
-        self._engine: AsyncEngine | None = None
+        self._engine: Engine | None = None
 
-    def attach(self, engine: "AsyncEngine") -> None:
+    def attach(self, engine: Engine) -> None:
         self._engine = engine
 
     @property
-    def ready(self) -> bool:
-        return self._engine is not None and self._engine.ready and not self.is_draining
+    def has_loaded(self) -> bool:
+        return self._engine is not None
 
     @property
-    def engine(self) -> "AsyncEngine":
-        if self._engine is None:
-            raise EngineError("the model is still loading")
-        return self._engine
+    def ready(self) -> bool:
+        return self.has_loaded and self._loaded().ready and not self.is_draining
+
+    @property
+    def device(self) -> str:
+        return self._loaded().device
+
+    @property
+    def context_length(self) -> int:
+        return self._loaded().context_length
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._loaded().tokenizer
+
+    def stats(self) -> Stats:
+        return self._loaded().stats()
+
+    async def wait_failed(self) -> BaseException:
+        return await self._loaded().wait_failed()
 
     @property
     def request_defaults(self) -> Json:
         """Without a tokenizer there is no text, so the ids are the answer."""
-        return {"return_token_ids": self.engine.tokenizer is None}
-
-    def stats(self) -> "Stats | None":
-        """None while the model loads."""
-        return self._engine.stats() if self._engine else None
+        return {"return_token_ids": self.tokenizer is None}
 
     def check_admitting(self) -> None:
         if self.is_draining:
@@ -70,9 +83,14 @@ class ServedModel:
 
     @asynccontextmanager
     async def stream(
-        self, request_id: str, prompt: "Prompt", params: SamplingParams, window: int | None = None
-    ) -> AsyncIterator[MeteredStream]:
-        """Run one engine request, and count and log it however it ends."""
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        window: int | None = None,
+        request_id: str = "",
+    ) -> AsyncIterator[Stream]:
+        params = params or SamplingParams()
         self.check_admitting()
         self.limits.check(prompt, params)
         started = time.monotonic()
@@ -80,17 +98,22 @@ class ServedModel:
         on_stall = connection.on_stall if connection else set()
         self.open_streams += 1
         try:
-            async with self.engine.stream(prompt, params, window=window) as stream:
-                on_stall.add(stream._fail)
+            async with self._loaded().stream(prompt, params, window=window) as stream:
+                on_stall.add(stream.fail)
                 metered = MeteredStream(stream, params.n, self.tally, started)
                 try:
                     yield metered
                 finally:
                     metered.end("abort")
-                    on_stall.discard(stream._fail)
+                    on_stall.discard(stream.fail)
                     _log_ending(request_id, stream.usage, time.monotonic() - started)
         finally:
             self.open_streams -= 1
+
+    def _loaded(self) -> Engine:
+        if self._engine is None:
+            raise EngineError("the model is still loading")
+        return self._engine
 
 
 def _log_ending(request_id: str, usage: Usage, seconds: float) -> None:

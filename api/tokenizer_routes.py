@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
 
-from headrace import InvalidRequest
+from headrace import InvalidRequest, Tokenizer
 from headrace.api.bodies import read_body
 from headrace.api.chat_fields import parse_chat
 from headrace.api.errors import ApiError
@@ -17,9 +16,6 @@ from headrace.api.logprobs import spelled
 from headrace.api.served_model import ServedModel
 from headrace.api.wire import Json, convert, json_response
 from headrace.checks import check_token_ids
-
-if TYPE_CHECKING:
-    from headrace.chat.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 8 * 2**20
 """Tokenizing cannot be interrupted, and this much takes seconds."""
@@ -70,7 +66,7 @@ def _tokenize(served: ServedModel, body: Json) -> Json:
         labels = [spelled(tokenizer.token_bytes(token_id)) for token_id in token_ids]
     return {
         "count": len(token_ids),
-        "max_model_len": served.engine.context_length,
+        "max_model_len": served.context_length,
         "tokens": token_ids,
         "token_strs": labels,
     }
@@ -88,7 +84,7 @@ async def _info(served: ServedModel, _: web.Request) -> web.Response:
     return json_response(_tokenizer(served).info())
 
 
-def _tokenizer(served: ServedModel) -> "Tokenizer":
-    if served.engine.tokenizer is None:
+def _tokenizer(served: ServedModel) -> Tokenizer:
+    if served.tokenizer is None:
         raise ApiError(404, "this model was loaded without a tokenizer", code="no_tokenizer")
-    return served.engine.tokenizer
+    return served.tokenizer

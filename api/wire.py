@@ -11,6 +11,7 @@ from aiohttp import web
 
 from headrace import InvalidRequest
 from headrace.api.errors import ApiError
+from headrace.checks import json_text
 
 Json = dict[str, Any]
 Unsupported = Mapping[str, Sequence[object]]
@@ -88,7 +89,7 @@ def _parse_leniently(data: bytes | bytearray | str) -> Json:
 
 def _is_strict_json(value: object) -> bool:
     try:
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except ValueError:
+        json_text("the request", value)
+    except InvalidRequest:
         return False
     return True

@@ -2,10 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+from headrace import old_paths as _old_paths
 from headrace.chat.prompt import Chat
+from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import EngineError, GenerationError, InvalidRequest, LoadError, OverloadedError
+from headrace.interface import Stream
 from headrace.results import Delta, Logprob, Part, Progress, Result, Usage
 from headrace.sampler.params import SamplingParams
+from headrace.stats import Stats
 
 if TYPE_CHECKING:
     from headrace.engine import AsyncEngine
@@ -19,6 +23,8 @@ else:
             return AsyncEngine
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+
+_old_paths.register()
 
 __all__ = [
     "AsyncEngine",
@@ -34,5 +40,8 @@ __all__ = [
     "Progress",
     "Result",
     "SamplingParams",
+    "Stats",
+    "Stream",
+    "Tokenizer",
     "Usage",
 ]

@@ -11,6 +11,8 @@ from headrace.errors import InvalidRequest
 
 MAX_DEPTH = 100
 """Of JSON. Templates and the grammar's compiler recurse into it."""
+MAX_SCHEMA_SIZE = 2**20
+"""Of a schema, a regex or a set of tools, unless an option or a flag says otherwise."""
 _QUOTED = 120
 
 
@@ -41,7 +43,7 @@ def check_unicode(param: str, text: str) -> None:
 def json_copy(param: str, value: object, depth: int = 0) -> Any:
     """The value in plain dicts and lists. What JSON cannot hold is refused."""
     if depth > MAX_DEPTH:
-        raise InvalidRequest(f"{param} is nested more than {MAX_DEPTH} deep", param)
+        raise InvalidRequest(too_deep(param, MAX_DEPTH), param)
     if isinstance(value, str):
         check_unicode(param, value)
     elif isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -55,6 +57,10 @@ def json_copy(param: str, value: object, depth: int = 0) -> Any:
     return value
 
 
+def too_deep(what: str, limit: int) -> str:
+    return f"{what} is nested more than {limit} deep"
+
+
 def json_text(param: str, value: object) -> str:
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -62,6 +68,14 @@ def json_text(param: str, value: object) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{param} is not JSON: {error}", param) from None
     return text
+
+
+def is_json(text: str | bytearray) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def check_token_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:

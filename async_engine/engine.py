@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Self, Unpack
 
 import anyio
@@ -13,13 +13,16 @@ from headrace.backends.daemon import Daemon
 from headrace.chat.prompt import Prompt
 from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import EngineError, LoadError
+from headrace.interface import Engine, Stream
 from headrace.loading import LoadedModel, load
 from headrace.monitoring.trace import Trace
+from headrace.monitoring.watchdog import watch
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
 from headrace.requests.intake import Intake
-from headrace.requests.stream import Stream
-from headrace.results import Delta, Progress, Result, joined
+from headrace.requests.local_stream import LocalStream
+from headrace.requests.waker import Waker
+from headrace.results import Progress
 from headrace.sampler.params import SamplingParams
 from headrace.stats import Stats
 
@@ -34,13 +37,14 @@ class _Running:
     intake: Intake
     loop: asyncio.AbstractEventLoop
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    waker: Waker = field(default_factory=Waker)
     failed: anyio.Event = field(default_factory=anyio.Event)
     streams: set[Stream] = field(default_factory=set)
     stopped: bool = False
     failure: BaseException | None = None
 
 
-class AsyncEngine:
+class AsyncEngine(Engine):
     """Generates from one model. `async with` loads it, and leaving the block frees it.
 
     `model` is a Hub name or a folder. `on_progress` is called from another thread while it loads.
@@ -71,7 +75,7 @@ class AsyncEngine:
         pipeline = Pipeline(
             model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
         )
-        intake = Intake(model, pipeline, options.max_waiting)
+        intake = Intake(model, pipeline.sequences, options.max_waiting)
         self._running = _Running(model, pipeline, intake, asyncio.get_running_loop())
         # Not in a task group, which only the task that entered it may leave: an application's
         # start-up and shut-down hooks often run in two.
@@ -88,29 +92,24 @@ class AsyncEngine:
 
     @property
     def ready(self) -> bool:
-        """Whether it can generate right now."""
         return self._running is not None and not self._running.stopped
 
     @property
     def device(self) -> str:
-        """What the model runs on, in words."""
         return self._started().model.device.description
 
     @property
     def context_length(self) -> int:
-        """Most tokens in a prompt and its output together."""
         return self._started().model.context_length
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """None for a model that has no tokenizer, and so takes and gives token ids alone."""
         return self._started().model.tokenizer
 
     def stats(self) -> Stats:
-        return self._started().pipeline.stats()
+        return self._started().pipeline.monitor.stats()
 
     async def wait_failed(self) -> BaseException:
-        """Return the cause if the engine fails. Until then, wait."""
         running = self._started()
         while running.failure is None:
             await running.failed.wait()
@@ -120,10 +119,6 @@ class AsyncEngine:
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
     ) -> AsyncIterator[Stream]:
-        """Start a request on text, token ids, messages or a `Chat`. Leaving the block frees it.
-
-        With a `window`, generation stays at most that many tokens ahead of `Stream.credit`.
-        """
         running = self._started()
         _check_alive(running)
         params = SamplingParams() if params is None else params
@@ -133,7 +128,7 @@ class AsyncEngine:
             _check_alive(running)  # Closing breaks the preparations under way.
             raise
         _check_alive(running)
-        stream = Stream(running.pipeline, token_ids, choices)
+        stream = LocalStream(running.pipeline.sequences, running.waker, token_ids, choices)
         running.streams.add(stream)
         try:
             yield stream
@@ -141,20 +136,6 @@ class AsyncEngine:
             # No await here, so this also works in a task that is being cancelled.
             running.streams.remove(stream)
             stream.abort()
-
-    async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
-        """Run a request to its end."""
-        deltas: dict[int, list[Delta]] = {}
-        async with self.stream(prompt, params) as stream:
-            async for delta in stream:
-                deltas.setdefault(delta.index, []).append(delta)
-        choices = [joined(deltas[index]) for index in sorted(deltas)]
-        return Result(
-            **{field.name: getattr(choices[0], field.name) for field in fields(Delta)},
-            choices=choices,
-            prompt_token_ids=stream.prompt_token_ids,
-            usage=stream.usage,
-        )
 
     def _started(self) -> _Running:
         if self._running is None:
@@ -166,15 +147,20 @@ async def _run(running: _Running, step_timeout: float, trace: Trace | None) -> N
     """A stage's failure stops here, so that it never cancels the code around the engine."""
     try:
         with running.scope:
-            await running.pipeline.run(step_timeout)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(running.pipeline.run)
+                tasks.start_soon(running.waker.run)
+                tasks.start_soon(watch, running.pipeline.steps, step_timeout)
     except BaseExceptionGroup as group:  # A panic in Rust is no `Exception`.
-        running.failure = group.exceptions[0]
+        running.failure = group
+        while isinstance(running.failure, BaseExceptionGroup):
+            running.failure = running.failure.exceptions[0]
         running.failed.set()
     finally:
         running.stopped = True
         running.intake.close()
         for stream in running.streams:
-            stream._fail(_stop_error(running))
+            stream.fail(_stop_error(running))
         with anyio.CancelScope(shield=True):
             try:
                 await _close(running.model, max(1, min(step_timeout, _CLOSING_SECONDS)))

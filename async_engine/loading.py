@@ -4,10 +4,11 @@ import errno
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
-from headrace.backends.choose import open_device, open_hf_device
+from headrace.backends.choose import open_device
 from headrace.backends.device import Device
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.chat.tokenizer import Tokenizer
@@ -80,14 +81,9 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     is_ours = read_json(folder / "config.json").get("model_type") in FAMILIES
     config = (read_config if is_ours else HfConfig)(folder, options.context_length)
 
-    def device_for(vocab_size: int) -> Device:
-        if isinstance(config, HfConfig):
-            return open_hf_device(folder, config, vocab_size, options)
-        source = RandomWeights() if is_dummy else Checkpoint(folder, report)
-        return open_device(config, source, vocab_size, options)
-
+    open_weights = RandomWeights if is_dummy else partial(Checkpoint, folder, report)
     if is_dummy:
-        device = device_for(config.vocab_size)
+        device = open_device(config, open_weights, config.vocab_size, options)
         return LoadedModel(
             device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()
         )
@@ -106,7 +102,7 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
         max_characters=options.grammar_characters,
         max_cpu_seconds=options.grammar_seconds,
     )
-    device = device_for(vocab_size)
+    device = open_device(config, open_weights, vocab_size, options)
     return LoadedModel(
         device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars
     )

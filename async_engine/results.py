@@ -1,10 +1,11 @@
 """What the engine gives back."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Literal
+
+from headrace.checks import is_json
 
 FinishReason = Literal["stop", "length", "abort"]
 PartKind = Literal["text", "reasoning", "call", "arguments"]
@@ -122,15 +123,7 @@ class Result(Delta):
                 calls.append((part.text, ""))
             elif part.kind == "arguments":
                 calls[-1] = (calls[-1][0], calls[-1][1] + part.text)
-        return [(name, arguments) for name, arguments in calls if _is_json(arguments)]
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+        return [(name, arguments) for name, arguments in calls if is_json(arguments)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,13 @@
-"""Grammars through llguidance: compiling one, following it, and masking what it forbids."""
+"""Grammars through llguidance: compiling one, and following it."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from headrace.errors import InvalidRequest
 from headrace.sampler.params import SamplingParams
-from headrace.sampler.rows import Masks
 
 GrammarSource = Mapping[str, Any]
 """An entry of llguidance's list of grammars. With a `name`, Lark can refer to it as `@name`."""
@@ -113,38 +110,3 @@ class Constraint(NamedTuple):
     grammar: Grammar
     unwanted: Collection[int]
     """Tokens to ban, unless the grammar leaves nothing else."""
-
-
-class MaskMaker:
-    def __init__(self, threads: int) -> None:
-        self._executor = LLExecutor(threads)
-
-    def __call__(self, constraints: Sequence[Constraint]) -> Masks:
-        """Blocks, and gives up the GIL once for all rows. A broken grammar allows nothing."""
-        bits = np.zeros((len(constraints), constraints[0].grammar.words), np.int32)
-        matchers = [(each.grammar.matcher, index) for index, each in enumerate(constraints)]
-        fill_next_token_bitmask_par(self._executor, matchers, bits)
-        for allowed, (_, grammar, unwanted) in zip(bits.view(np.uint32), constraints, strict=True):
-            grammar.note_error()
-            if grammar.error:
-                allowed[:] = 0
-            elif unwanted:
-                wanted = allowed.copy()
-                for token_id in unwanted:
-                    wanted[token_id // 32] &= ~np.uint32(1 << token_id % 32)
-                if wanted.any():
-                    allowed[:] = wanted
-        return Masks([each.row for each in constraints], bits)
-
-
-def masks_or_errors(make_masks: MaskMaker, constraints: Sequence[Constraint]) -> Masks:
-    """A grammar that raises gets a mask that allows nothing, which fails its row alone."""
-    try:
-        return make_masks(constraints)
-    except Exception as error:
-        if len(constraints) == 1:
-            [(row, grammar, _)] = constraints
-            grammar.error = repr(error)
-            return Masks([row], np.zeros((1, grammar.words), np.int32))
-    bits = [masks_or_errors(make_masks, [each]).bits for each in constraints]
-    return Masks([each.row for each in constraints], np.concatenate(bits))

@@ -1,17 +1,13 @@
 """The engine's deltas as the `choices` of a chat completion."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from headrace import Delta, Logprob, Part
+from headrace import Delta, Logprob, Part, Stream
 from headrace.api.completions.request import CompletionRequest
 from headrace.api.logprobs import by_token_id, with_bytes
 from headrace.api.wire import Json, new_id
-
-if TYPE_CHECKING:
-    from headrace.api.metrics.metered_stream import MeteredStream
 
 
 class Function(msgspec.Struct, omit_defaults=True):
@@ -50,7 +46,7 @@ class ChatChoices:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: CompletionRequest, streams: "Sequence[MeteredStream]") -> None:
+    def __init__(self, request: CompletionRequest, streams: Sequence[Stream]) -> None:
         self._request = request
         self._prompt_token_ids = streams[0].prompt_token_ids
         self._prompt_logprobs: list[Logprob | None] | None = None

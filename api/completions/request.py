@@ -2,14 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from headrace import InvalidRequest, SamplingParams
-
-if TYPE_CHECKING:
-    from headrace.chat.prompt import Prompt
+from headrace.chat.prompt import Prompt
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
@@ -28,7 +25,7 @@ class CommonFields(msgspec.Struct, kw_only=True):
 @dataclass(frozen=True, slots=True)
 class CompletionRequest:
     fields: CommonFields
-    prompts: "Sequence[Prompt]"
+    prompts: Sequence[Prompt]
     params: SamplingParams
     wire_names: Mapping[str, str]
     """What the client called the engine's fields."""

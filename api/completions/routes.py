@@ -24,7 +24,7 @@ def completion_routes(served: ServedModel) -> list[web.RouteDef]:
 async def _complete_text(served: ServedModel, http_request: web.Request) -> web.StreamResponse:
     body = await read_body(http_request, served.limits)
     request = parse_text_request(served.request_defaults | body, served.limits.max_choices)
-    choices = partial(TextChoices, request, served.engine.tokenizer)
+    choices = partial(TextChoices, request, served.tokenizer)
     return await complete(served, http_request, new_id("cmpl-"), request, choices)
 
 

@@ -4,20 +4,18 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import anyio
 from aiohttp import web
 
-from headrace import Delta
+from headrace import Delta, Stream
 from headrace.api.completions.request import CompletionRequest
 from headrace.api.errors import report, under_wire_names
 from headrace.api.served_model import ServedModel
 from headrace.api.sse import EventStream
 from headrace.api.wire import Json, json_response
-
-if TYPE_CHECKING:
-    from headrace.api.metrics.metered_stream import MeteredStream
 
 
 class Piece(Protocol):
@@ -45,16 +43,14 @@ async def complete(
     http_request: web.Request,
     completion_id: str,
     request: CompletionRequest,
-    make_choices: "Callable[[Sequence[MeteredStream]], Choices]",
+    make_choices: Callable[[Sequence[Stream]], Choices],
 ) -> web.StreamResponse:
     served.check_name(request.fields.model)
+    start = partial(served.stream, params=request.params, request_id=completion_id)
     async with AsyncExitStack() as stack:
         # Every prompt is accepted before the status line is sent.
         with under_wire_names(request.wire_names):
-            streams = [
-                await stack.enter_async_context(served.stream(completion_id, each, request.params))
-                for each in request.prompts
-            ]
+            streams = [await stack.enter_async_context(start(each)) for each in request.prompts]
         header = {"id": completion_id, "created": int(time.time()), "model": served.name}
         completion = _Completion(header, request, streams, make_choices(streams))
         if request.fields.stream:
@@ -69,7 +65,7 @@ class _Completion:
         self,
         header: Json,
         request: CompletionRequest,
-        streams: "list[MeteredStream]",
+        streams: list[Stream],
         choices: Choices,
     ) -> None:
         self._header = header
@@ -80,7 +76,7 @@ class _Completion:
     async def reply_whole(self) -> web.Response:
         pieces: defaultdict[int, list[Piece]] = defaultdict(list)
 
-        async def keep(piece: Piece, _: "MeteredStream") -> None:
+        async def keep(piece: Piece, _: Stream) -> None:
             pieces[piece.index].append(piece)
 
         await self._run(keep)
@@ -100,7 +96,7 @@ class _Completion:
         options = self._request.fields.stream_options
         is_first = True
 
-        async def send(piece: Piece, stream: "MeteredStream") -> None:
+        async def send(piece: Piece, stream: Stream) -> None:
             nonlocal is_first
             chunk = {**header, "choices": [piece]}
             if is_first:
@@ -125,10 +121,10 @@ class _Completion:
             await events.send_done()
         return events
 
-    async def _run(self, deliver: "Callable[[Piece, MeteredStream], Awaitable[None]]") -> None:
+    async def _run(self, deliver: Callable[[Piece, Stream], Awaitable[None]]) -> None:
         """Deliver the pieces of all choices as they come. The first failure ends them all."""
 
-        async def follow(stream: "MeteredStream", first_index: int) -> None:
+        async def follow(stream: Stream, first_index: int) -> None:
             async for delta in stream:
                 for piece in self._choices.render(first_index + delta.index, delta):
                     await deliver(piece, stream)
@@ -141,7 +137,7 @@ class _Completion:
             raise failures.exceptions[0] from None
 
 
-def _usage(streams: "list[MeteredStream]") -> Json:
+def _usage(streams: list[Stream]) -> Json:
     usages = [stream.usage for stream in streams]
     return {
         "prompt_tokens": sum(usage.prompt_tokens for usage in usages),

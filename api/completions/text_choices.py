@@ -1,18 +1,13 @@
 """The engine's deltas as the `choices` of a text completion."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from headrace import Delta, Logprob
+from headrace import Delta, Logprob, Stream, Tokenizer
 from headrace.api.completions.text_request import TextRequest
 from headrace.api.logprobs import by_token_id, finite, id_label, label
 from headrace.api.wire import Json
-
-if TYPE_CHECKING:
-    from headrace.api.metrics.metered_stream import MeteredStream
-    from headrace.chat.tokenizer import Tokenizer
 
 
 class Logprobs(msgspec.Struct):
@@ -43,8 +38,8 @@ class TextChoices:
     def __init__(
         self,
         request: TextRequest,
-        tokenizer: "Tokenizer | None",
-        streams: "Sequence[MeteredStream]",
+        tokenizer: Tokenizer | None,
+        streams: Sequence[Stream],
     ) -> None:
         n = request.params.n
         self._renderers = [
@@ -86,7 +81,7 @@ class ChoiceRenderer:
         index: int,
         prompt: str | list[int],
         prompt_token_ids: list[int],
-        tokenizer: "Tokenizer | None",
+        tokenizer: Tokenizer | None,
     ) -> None:
         self._request = request
         self._index = index

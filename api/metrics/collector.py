@@ -1,6 +1,7 @@
 """Names the tally's and the engine's figures for Prometheus, at each scrape."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -8,24 +9,27 @@ from prometheus_client.registry import Collector
 
 from headrace.api.metrics.idle_share import IdleShare
 from headrace.api.metrics.tally import Buckets, Tally
-from headrace.api.served_model import ServedModel
 from headrace.cache.block_pool import BLOCK_SIZE
+from headrace.errors import EngineError
+from headrace.interface import Engine
 from headrace.stats import Stats
 
 _STAGES = ("schedule", "forward", "sample", "output")
 
 
 class ModelCollector(Collector):
-    def __init__(self, served: ServedModel) -> None:
-        self._served = served
-        self._labels = {"model_name": served.name, "engine": "0"}
+    def __init__(self, engine: Engine, name: str, tally: Tally) -> None:
+        self._engine = engine
+        self._tally = tally
+        self._labels = {"model_name": name, "engine": "0"}
         self._idle_share = IdleShare()
 
     def collect(self) -> Iterator[Metric]:
-        served = self._served
-        yield self._gauge("headrace:ready", "1 while the server takes requests.", served.ready)
-        yield from self._of_requests(served.tally)
-        if stats := served.stats():
+        engine = self._engine
+        yield self._gauge("headrace:ready", "1 while the server takes requests.", engine.ready)
+        yield from self._of_requests(self._tally)
+        with suppress(EngineError):  # It is still loading.
+            stats = engine.stats()
             yield from self._of_queue_and_cache(stats)
             yield from self._of_steps(stats)
 

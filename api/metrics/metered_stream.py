@@ -2,32 +2,28 @@
 
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Self
 
-from headrace import Delta, Usage
+from headrace import Delta, Stream, Usage
 from headrace.api.metrics.tally import Tally
-
-if TYPE_CHECKING:
-    from headrace.requests.stream import Stream
 
 
 @dataclass(slots=True)
-class _Choice:
+class _ChoiceTimes:
     tokens: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
     has_ended: bool = False
 
 
-class MeteredStream:
+class MeteredStream(Stream):
     """Times are taken as a route reads, so they are the ones that a client meets."""
 
-    def __init__(self, stream: "Stream", choices: int, tally: Tally, started: float) -> None:
+    def __init__(self, stream: Stream, choices: int, tally: Tally, started: float) -> None:
         self.prompt_token_ids = stream.prompt_token_ids
         self._stream = stream
         self._tally = tally
         self._started = started
-        self._choices = [_Choice() for _ in range(choices)]
+        self._choices = [_ChoiceTimes() for _ in range(choices)]
         self._prompt_is_counted = False
 
     @property
@@ -40,8 +36,8 @@ class MeteredStream:
     def abort(self) -> None:
         self._stream.abort()
 
-    def __aiter__(self) -> Self:
-        return self
+    def fail(self, error: Exception) -> None:
+        self._stream.fail(error)
 
     async def __anext__(self) -> Delta:
         try:
@@ -72,7 +68,7 @@ class MeteredStream:
         for choice in self._choices:
             self._end_choice(choice, reason)
 
-    def _end_choice(self, choice: _Choice, reason: str) -> None:
+    def _end_choice(self, choice: _ChoiceTimes, reason: str) -> None:
         if choice.has_ended:
             return
         choice.has_ended = True

@@ -4,16 +4,17 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from headrace.api.metrics.collector import ModelCollector
-from headrace.api.served_model import ServedModel
+from headrace.api.metrics.tally import Tally
+from headrace.interface import Engine
 
 # Every scraper reads this format, and it keeps the colons in vLLM's names.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def metrics_routes(served: ServedModel) -> list[web.RouteDef]:
+def metrics_routes(engine: Engine, name: str, tally: Tally) -> list[web.RouteDef]:
     # Not the global registry, which belongs to the application that may host this server.
     registry = CollectorRegistry()
-    registry.register(ModelCollector(served))
+    registry.register(ModelCollector(engine, name, tally))
     ProcessCollector(registry=registry)
 
     async def scrape(_: web.Request) -> web.Response:

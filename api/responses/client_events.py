@@ -10,12 +10,12 @@ from msgspec import Meta
 from headrace import InvalidRequest
 from headrace.api.bodies import read_message
 from headrace.api.errors import ApiError
+from headrace.api.response_settings import Supersede
 from headrace.api.responses.events import Send, follow
 from headrace.api.responses.lanes import Job, Lane, Lanes
 from headrace.api.responses.request import Count
 from headrace.api.responses.response import Control
 from headrace.api.responses.service import Service
-from headrace.api.responses.settings import Supersede
 from headrace.api.responses.store import Scope
 from headrace.api.wire import Json, convert
 

@@ -1,18 +1,19 @@
 """A request for a response, translated for the engine."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
 from headrace import Chat, InvalidRequest, SamplingParams
+from headrace.api.chat_fields import template_kwargs
 from headrace.api.errors import under_wire_names
-from headrace.api.formats import schema_holder
+from headrace.api.formats import format_fields, schema_holder
 from headrace.api.responses.history import Past
 from headrace.api.responses.items import Item, to_messages
 from headrace.api.responses.tools import Tools, read_tools
-from headrace.api.sampling import format_fields, sampling_params, sampling_wire_names
+from headrace.api.sampling import sampling_params, sampling_wire_names
 from headrace.api.wire import Json, Unsupported, convert, refuse_unsupported
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -125,15 +126,14 @@ class ResponseRequest:
         if not (messages := to_messages(first + past.items)):
             message = "input is missing or empty: give text, messages or a prompt"
             raise InvalidRequest(message, "input")
-        template_kwargs: dict[str, Any] = {}
-        if effort := fields.reasoning.effort:
-            template_kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return Chat(
             messages,
             tools=self.tools.for_chat,
             tool_choice=self.tools.choice,
             parallel_tool_calls=fields.parallel_tool_calls,
-            chat_template_kwargs=template_kwargs | fields.chat_template_kwargs,
+            chat_template_kwargs=template_kwargs(
+                fields.reasoning.effort or None, fields.chat_template_kwargs
+            ),
             truncate=fields.truncation == "auto",
             earlier_token_ids=past.token_ids.tolist(),
         )

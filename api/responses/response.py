@@ -14,6 +14,7 @@ from headrace.api.responses.items import Item
 from headrace.api.responses.output import OutputItem, OutputKind, Pieces
 from headrace.api.responses.request import ResponseRequest
 from headrace.api.wire import Json, encode
+from headrace.checks import is_json
 
 Status = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
 
@@ -96,7 +97,7 @@ class Response:
             # Who ended the response says nothing of whether a call's arguments were all there.
             was_cut = self._met_stop_string or status in ("incomplete", "cancelled")
             if last.kind == "call" and was_cut:
-                is_whole = _is_json(last.text.joined)
+                is_whole = is_json(last.text.joined)
             last.status = "completed" if is_whole else "incomplete"
         outcome: Json = {"usage": _usage_json(usage)}
         if status == "completed":
@@ -167,14 +168,6 @@ class Response:
         if self._changed:
             self._changed.set()
             self._changed = None
-
-
-def _is_json(text: bytearray) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _usage_json(usage: Usage) -> Json:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
-from headrace import Usage
+from headrace import Stream, Usage
 from headrace.api.errors import ApiError, report, under_wire_names
 from headrace.api.responses.events import Send, events_of
 from headrace.api.responses.history import Past, Turn
@@ -16,9 +15,6 @@ from headrace.api.responses.response import Response, Status
 from headrace.api.responses.store import Scope, Store
 from headrace.api.served_model import ServedModel
 from headrace.api.wire import Json, new_id
-
-if TYPE_CHECKING:
-    from headrace.api.metrics.metered_stream import MeteredStream
 
 _STATUSES: dict[str | None, Status] = {"stop": "completed", "length": "incomplete"}
 
@@ -37,7 +33,7 @@ class ResponseRun:
         self._cancelled = False
         self._is_over = anyio.Event()
         self._waiting: anyio.CancelScope | None = None
-        self._stream: MeteredStream | None = None
+        self._stream: Stream | None = None
         self._output_ids: list[int] = []
         self._finish_reason: str | None = None
         self._credit = self._lent_tokens = 0
@@ -94,7 +90,9 @@ class ResponseRun:
         prompt = request.chat(past) if request.prompt is None else request.prompt
         window = request.fields.window
         with under_wire_names(request.wire_names):
-            async with self._served.stream(self.id, prompt, request.params, window) as stream:
+            async with self._served.stream(
+                prompt, request.params, window=window, request_id=self.id
+            ) as stream:
                 self._stream = stream
                 self._open(request, response)
                 end = partial(self._end, request, past, stream, response)
@@ -112,7 +110,7 @@ class ResponseRun:
 
     async def _relay(
         self,
-        stream: "MeteredStream",
+        stream: Stream,
         response: Response,
         events: Iterator[Json | None],
         send: Send | None,
@@ -138,7 +136,7 @@ class ResponseRun:
             self.failure = self.failure or report(failure)
 
     async def _end_when_cancelled(
-        self, stream: "MeteredStream", response: Response, end: Callable[[], None]
+        self, stream: Stream, response: Response, end: Callable[[], None]
     ) -> None:
         """The relay may be stuck on a client that has stopped reading, and a child cannot wait.
 
@@ -154,7 +152,7 @@ class ResponseRun:
             self.on_accepted(response)
 
     def _end(
-        self, request: ResponseRequest, past: Past, stream: "MeteredStream", response: Response
+        self, request: ResponseRequest, past: Past, stream: Stream, response: Response
     ) -> None:
         if response.status != "in_progress":
             return
@@ -195,7 +193,7 @@ class ResponseRun:
         return Past(parent.turn if parent else None, given, fields.keep_chars, self._decode)
 
     def _decode(self, token_ids: list[int]) -> str:
-        tokenizer = self._served.engine.tokenizer
+        tokenizer = self._served.tokenizer
         assert tokenizer, "only a chat has turns, and a chat needs a tokenizer"
         return tokenizer.decode(token_ids)
 

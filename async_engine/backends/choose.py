@@ -1,9 +1,8 @@
 """Picks the back end that the options ask for."""
 
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
@@ -22,13 +21,21 @@ from headrace.options import EngineOptions
 
 
 def open_device(
-    config: ModelConfig, source: TensorSource, vocab_size: int, options: EngineOptions
+    config: ModelConfig | HfConfig,
+    open_weights: Callable[[], TensorSource],
+    vocab_size: int,
+    options: EngineOptions,
 ) -> Device:
-    model = config, source, vocab_size, options
     kind, _, number = options.device.partition(":")
     index = int(number or 0)
     if kind == "fake":
         return ClockDevice(vocab_size, options)
+    if isinstance(config, HfConfig):
+        # Imported late, since transformers' modelling code takes seconds to import.
+        from headrace.backends.hf.runner import HfRunner
+
+        return ThreadedDevice(lambda: HfRunner(config, vocab_size, options))
+    model = config, open_weights(), vocab_size, options
     if options.quantization:
         if kind not in ("auto", "cpu") or not is_built():
             raise LoadError(
@@ -60,17 +67,6 @@ def open_device(
     if obstacle and torch.cuda.device_count():
         device.description += f"; the GPU is unused because {obstacle}"
     return device
-
-
-def open_hf_device(
-    folder: Path, config: HfConfig, vocab_size: int, options: EngineOptions
-) -> Device:
-    if options.device.startswith("fake"):
-        return ClockDevice(vocab_size, options)
-    # Imported late, since transformers' modelling code takes seconds to import.
-    from headrace.backends.hf.runner import HfRunner
-
-    return ThreadedDevice(lambda: HfRunner(folder, config, vocab_size, options))
 
 
 @contextmanager

@@ -6,20 +6,18 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from headrace.errors import EngineError
+from headrace.interface import Engine
 from headrace.options import EngineKeywords
 from headrace.replicas import local_ray
 from headrace.replicas.host import Host
 from headrace.replicas.messages import Command
-
-if TYPE_CHECKING:
-    from headrace import AsyncEngine
 
 
 class Replica:
@@ -77,7 +75,7 @@ class ServeChannel:
 
 
 @asynccontextmanager
-async def _open_engine(model: str, options: EngineKeywords) -> AsyncIterator["AsyncEngine"]:
+async def _open_engine(model: str, options: EngineKeywords) -> AsyncIterator[Engine]:
     # Importing torch takes seconds, during which health checks must be answered.
     module = await anyio.to_thread.run_sync(import_module, "headrace.engine")
     async with module.AsyncEngine(model, **options) as engine:

@@ -1,20 +1,22 @@
-"""Replicas behind the interface of one `AsyncEngine`."""
+"""Replicas behind the interface of one engine."""
 
 import asyncio
 import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import anyio
 import structlog
 
 from headrace.chat.conversation import conversation_of
-from headrace.chat.prompt import Chat
+from headrace.chat.prompt import Chat, Prompt
 from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import EngineError, InvalidRequest, LoadError, OverloadedError
+from headrace.interface import Engine, Stream
 from headrace.replicas.link import Channel, Link
 from headrace.replicas.messages import Loaded, Stop
 from headrace.replicas.routing import Wish, choose, token_marks, wish_of
@@ -22,9 +24,6 @@ from headrace.replicas.stream import RemoteStream
 from headrace.replicas.totals import counts_alone, emptied, summed
 from headrace.sampler.params import SamplingParams
 from headrace.stats import Stats
-
-if TYPE_CHECKING:
-    from headrace.chat.prompt import Prompt
 
 RETRY_SECONDS = 0.5
 OUTAGE_SECONDS = 900.0
@@ -34,14 +33,15 @@ _CLOSING_SECONDS = 10
 log = structlog.get_logger()
 
 
-class ReplicatedEngine:
-    """`async with` waits until every replica has loaded."""
+class ReplicatedEngine(Engine):
+    """`async with` waits until every replica has loaded, and the tokenizer too."""
 
-    def __init__(self, model: str, channels: Sequence[Channel]) -> None:
+    def __init__(
+        self, model: str, channels: Sequence[Channel], tokenizer: Future[Tokenizer] | None = None
+    ) -> None:
         self.model = model
-        self.tokenizer: Tokenizer | None = None
-        self.device = ""
-        self.context_length = 0
+        self._loading_tokenizer = tokenizer
+        self._tokenizer: Tokenizer | None = None
         self._channels = channels
         self._live: dict[int, Link] = {}
         """By replica number, the least recently chosen first."""
@@ -59,12 +59,12 @@ class ReplicatedEngine:
                 await self._changed.wait()
             if self._failure:
                 raise self._failure
+            if self._loading_tokenizer:
+                self._tokenizer = await asyncio.wrap_future(self._loading_tokenizer)
         except BaseException:
             await self.__aexit__()
             raise
         self._live = dict(sorted(self._live.items()))  # Not in the order that they loaded.
-        devices = Counter(loaded.device for loaded in self._loaded.values())
-        self.device = ", ".join(f"{count} x {device}" for device, count in devices.items())
         self._is_open = True
         return self
 
@@ -84,8 +84,20 @@ class ReplicatedEngine:
 
     @property
     def ready(self) -> bool:
-        """Whether any replica can generate right now."""
         return self._is_open and not self._is_closing and bool(self._live)
+
+    @property
+    def device(self) -> str:
+        devices = Counter(loaded.device for loaded in self._loaded.values())
+        return ", ".join(f"{count} x {device}" for device, count in devices.items())
+
+    @property
+    def context_length(self) -> int:
+        return min(loaded.context_length for loaded in self._loaded.values())
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
 
     def stats(self) -> Stats:
         """The sum over the replicas, as each last reported."""
@@ -104,8 +116,8 @@ class ReplicatedEngine:
 
     @asynccontextmanager
     async def stream(
-        self, prompt: "Prompt", params: SamplingParams | None = None, *, window: int | None = None
-    ) -> AsyncIterator[RemoteStream]:
+        self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
+    ) -> AsyncIterator[Stream]:
         params = SamplingParams() if params is None else params
         request, wish = _packed(prompt, params, window), wish_of(prompt, params.cache_salt)
         full: list[Link] = []
@@ -163,7 +175,6 @@ class ReplicatedEngine:
         assert link.loaded
         self._live[number], self._loaded[number] = link, link.loaded
         self._unloadable.discard(number)
-        self.context_length = min(loaded.context_length for loaded in self._loaded.values())
         log.info("replica ready", replica=number, pid=link.loaded.pid, device=link.loaded.device)
         self._announce()
 
@@ -180,7 +191,7 @@ class ReplicatedEngine:
         self._changed = asyncio.Event()
 
 
-def _packed(prompt: "Prompt", params: SamplingParams, window: int | None) -> bytes:
+def _packed(prompt: Prompt, params: SamplingParams, window: int | None) -> bytes:
     try:
         return pickle.dumps((prompt, params, window))
     except Exception as error:  # Nested too deeply, or not plain data.

@@ -7,13 +7,12 @@ import traceback
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import anyio
 
 from headrace.errors import EngineError, GenerationError, InvalidRequest, LoadError, OverloadedError
+from headrace.interface import MAX_UNREAD_TOKENS, Engine, Stream
 from headrace.replicas.messages import (
-    MAX_UNREAD_TOKENS,
     Abort,
     Batch,
     Command,
@@ -21,15 +20,11 @@ from headrace.replicas.messages import (
     Leave,
     Loaded,
     Open,
-    Piece,
     Read,
     Stop,
+    StreamDelta,
 )
 from headrace.stats import Stats
-
-if TYPE_CHECKING:
-    from headrace import AsyncEngine
-    from headrace.requests.stream import Stream
 
 STATS_SECONDS = 0.1
 _IDLE_STATS_SECONDS = 1.0
@@ -38,7 +33,7 @@ _IDLE_STATS_SECONDS = 1.0
 @dataclass(slots=True)
 class _Relay:
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    stream: "Stream | None" = None
+    stream: Stream | None = None
     unread_tokens: int = 0
     is_aborted: bool = False
     may_go_on: asyncio.Event = field(default_factory=asyncio.Event)
@@ -47,7 +42,7 @@ class _Relay:
 class Host:
     """Its engine lives as long as its one `feed`."""
 
-    def __init__(self, open_engine: Callable[[], AbstractAsyncContextManager["AsyncEngine"]]):
+    def __init__(self, open_engine: Callable[[], AbstractAsyncContextManager[Engine]]) -> None:
         self._open_engine = open_engine
         self._relays: dict[int, _Relay] = {}
         self._next = Batch()
@@ -117,13 +112,13 @@ class Host:
         finally:
             del self._relays[key]
 
-    async def _forward(self, key: int, relay: _Relay, stream: "Stream", limit: int) -> None:
+    async def _forward(self, key: int, relay: _Relay, stream: Stream, limit: int) -> None:
         reasoning_before = 0
         async for delta in stream:
             usage = stream.usage
             reasoning = usage.reasoning_tokens - reasoning_before
             reasoning_before = usage.reasoning_tokens
-            self._news().pieces.append(Piece(key, delta, usage.cached_tokens, reasoning))
+            self._news().deltas.append(StreamDelta(key, delta, usage.cached_tokens, reasoning))
             relay.unread_tokens += len(delta.token_ids)
             # Not reading is what makes the engine pause the request.
             while relay.unread_tokens >= limit and not relay.is_aborted:

@@ -69,7 +69,7 @@ class Link:
 
     def fail_streams(self, message: str) -> None:
         for stream in self._streams.values():
-            stream._fail(EngineError(message))
+            stream.fail(EngineError(message))
 
     async def _send_commands(self) -> None:
         """One call at a time keeps their order, and what piles up meanwhile shares the next."""
@@ -88,11 +88,11 @@ class Link:
         for key, token_ids in batch.opened.items():
             if stream := self._streams.get(key):
                 stream.open(token_ids)
-        for piece in batch.pieces:
-            if stream := self._streams.get(piece.stream):
-                stream.accept(piece)
+        for arrival in batch.deltas:
+            if stream := self._streams.get(arrival.stream):
+                stream.accept(arrival)
         for key, error in batch.errors.items():
             if stream := self._streams.get(key):
-                stream._fail(error)
+                stream.fail(error)
         if batch.failure:
             raise batch.failure

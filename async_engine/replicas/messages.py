@@ -8,9 +8,6 @@ import msgspec
 from headrace.results import Delta
 from headrace.stats import Stats
 
-MAX_UNREAD_TOKENS = 256
-"""For each choice. A replica holds back a stream that is this far ahead of its reader."""
-
 
 @dataclass(frozen=True, slots=True)
 class Open:
@@ -62,7 +59,7 @@ class Loaded:
     pid: int
 
 
-class Piece(msgspec.Struct, array_like=True, gc=False):
+class StreamDelta(msgspec.Struct, array_like=True, gc=False):
     """A delta, and what reading it does to its stream's usage."""
 
     stream: int
@@ -79,22 +76,22 @@ class Batch:
     loaded: Loaded | None = None
     opened: dict[int, list[int]] = field(default_factory=dict)
     """The prompt's token ids, for each stream that was accepted."""
-    pieces: list[Piece] = field(default_factory=list)
+    deltas: list[StreamDelta] = field(default_factory=list)
     errors: dict[int, Exception] = field(default_factory=dict)
     failure: Exception | None = None
     """Why the engine did not load, or cannot go on."""
 
     def to_bytes(self) -> bytes:
         # Pickle would run Python code for every delta.
-        pieces = msgspec.msgpack.encode(self.pieces)
+        deltas = msgspec.msgpack.encode(self.deltas)
         return pickle.dumps(
-            (self.stats, self.loaded, self.opened, pieces, self.errors, self.failure)
+            (self.stats, self.loaded, self.opened, deltas, self.errors, self.failure)
         )
 
     @staticmethod
     def from_bytes(data: bytes) -> "Batch":
-        stats, loaded, opened, pieces, errors, failure = pickle.loads(data)
-        return Batch(stats, loaded, opened, _PIECES.decode(pieces), errors, failure)
+        stats, loaded, opened, deltas, errors, failure = pickle.loads(data)
+        return Batch(stats, loaded, opened, _DELTAS.decode(deltas), errors, failure)
 
 
-_PIECES = msgspec.msgpack.Decoder(list[Piece])
+_DELTAS = msgspec.msgpack.Decoder(list[StreamDelta])

@@ -1,4 +1,4 @@
-"""Turns one sequence's chunks into what its reader has yet to see."""
+"""Turns one sequence's outputs into what its reader has yet to see."""
 
 from headrace.chat.parser import ReplyParser
 from headrace.chat.reply import ReplyShape
@@ -7,7 +7,7 @@ from headrace.results import Delta, FinishReason, Logprob, Part
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.rows import Scores
 from headrace.scheduling.sequence import TokenSequence
-from headrace.scheduling.step import Chunk
+from headrace.scheduling.step import StepOutput
 from headrace.text.stream import TextStream
 
 
@@ -45,28 +45,28 @@ class Choice:
                 listener=self._parser.feed if self._parser else None,
             )
 
-    def accept(self, chunk: Chunk) -> None:
+    def accept(self, output: StepOutput) -> None:
         if self._prompt_logprobs is not None:
-            for scores in chunk.prompt_scores:
+            for scores in output.prompt_scores:
                 token_id = self.sequence.tokens[len(self._prompt_logprobs)]
                 self._prompt_logprobs.append(self._logprob(token_id, scores))
-        if chunk.token_id is not None:
+        if output.token_id is not None:
             self._generated += 1
             # What can raise comes first, so that ids, logprobs and text stay in step.
-            logprob = self._logprob(chunk.token_id, chunk.scores) if chunk.scores else None
-            if self._text and chunk.end != "stop":
+            logprob = self._logprob(output.token_id, output.scores) if output.scores else None
+            if self._text and output.end != "stop":
                 may_stop = self._generated > self.sequence.min_tokens
                 was_reasoning = self._is_reasoning
-                self._unread_text.append(self._text.push(chunk.token_id, may_stop))
+                self._unread_text.append(self._text.push(output.token_id, may_stop))
                 self.unread_reasoning_tokens += was_reasoning or self._is_reasoning
-            self.unread_ids.append(chunk.token_id)
+            self.unread_ids.append(output.token_id)
             if logprob and self._unread_logprobs is not None:
                 self._unread_logprobs.append(logprob)
-            if chunk.end == "stop":
-                return self.finish("stop", chunk.token_id)
-            if chunk.end == "complete" or (self._text and self._text.stopped_at is not None):
+            if output.end == "stop":
+                return self.finish("stop", output.token_id)
+            if output.end == "complete" or (self._text and self._text.stopped_at is not None):
                 return self.finish("stop")
-        if chunk.end == "length":
+        if output.end == "length":
             self.finish("length")
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:

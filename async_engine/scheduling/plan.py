@@ -6,7 +6,7 @@ from typing import NamedTuple
 from headrace.sampler.grammar import Constraint
 from headrace.sampler.rows import DRAW, Row, Samples, Scores, SlotSetup
 from headrace.scheduling.sequence import Seat, TokenSequence
-from headrace.scheduling.step import FED_BACK, Chunk, End, Span, Step
+from headrace.scheduling.step import FED_BACK, End, Span, Step, StepOutput
 
 _NO_ROWS = range(0)
 
@@ -96,39 +96,39 @@ class Plan:
         return range(first_row, len(self._rows))
 
 
-def settle(share: Share, samples: Samples) -> list[Chunk]:
+def settle(share: Share, samples: Samples) -> list[StepOutput]:
     """Apply a step's results to the share's sequence, and say what it gained."""
     seat, computed, scored_rows, row, draft = share
     sequence = seat.sequence
     prompt_scores: tuple[Scores, ...] = ()
     if scored_rows:
         if not samples.failed.isdisjoint(scored_rows):
-            return [Chunk(sequence.key, None, None, (), "error")]
+            return [StepOutput(sequence.key, None, None, (), "error")]
         prompt_scores = tuple([samples.scores[scored] for scored in scored_rows])
         sequence.next_scored += len(prompt_scores)
     if row is None:
         if computed == sequence.max_length:
-            return [Chunk(sequence.key, None, None, prompt_scores, "length")]
-        return [Chunk(sequence.key, None, None, prompt_scores, None)] if prompt_scores else []
+            return [StepOutput(sequence.key, None, None, prompt_scores, "length")]
+        return [StepOutput(sequence.key, None, None, prompt_scores, None)] if prompt_scores else []
 
     seat.draws_in_flight -= 1
-    chunks = [_take_token(sequence, samples, row, prompt_scores)]
+    outputs = [_take_token(sequence, samples, row, prompt_scores)]
     if draft:
         # A guess that equals the token drawn was the right input for the next row.
         for guess in draft:
-            if chunks[-1].end or chunks[-1].token_id != guess:
+            if outputs[-1].end or outputs[-1].token_id != guess:
                 break
-            chunks.append(_take_token(sequence, samples, row + len(chunks), ()))
-        seat.planned += len(chunks) - 1
-        sequence.drafter.learn(len(draft), len(chunks) - 1)
-    return chunks
+            outputs.append(_take_token(sequence, samples, row + len(outputs), ()))
+        seat.planned += len(outputs) - 1
+        sequence.drafter.learn(len(draft), len(outputs) - 1)
+    return outputs
 
 
 def _take_token(
     sequence: TokenSequence, samples: Samples, row: int, prompt_scores: tuple[Scores, ...]
-) -> Chunk:
+) -> StepOutput:
     if row in samples.failed:
-        return Chunk(sequence.key, None, None, (), "error")
+        return StepOutput(sequence.key, None, None, (), "error")
     token_id = samples.token_ids[row]
     sequence.tokens.append(token_id)
     if grammar := sequence.grammar:
@@ -143,7 +143,7 @@ def _take_token(
         end = "error" if grammar.error else "complete"
     elif len(sequence.tokens) == sequence.max_length:
         end = "length"
-    return Chunk(sequence.key, token_id, samples.scores.get(row), prompt_scores, end)
+    return StepOutput(sequence.key, token_id, samples.scores.get(row), prompt_scores, end)
 
 
 def _setup_for(seat: Seat) -> SlotSetup:

@@ -11,13 +11,13 @@ _FEWEST_TOKENS = 24
 _SMOOTHING = 0.25
 
 
-class Pacer:
+class PrefillBudget:
     def __init__(self) -> None:
         self._decode_seconds = 0.0
         self._token_seconds = 0.0
 
     @property
-    def prefill_tokens(self) -> int:
+    def tokens(self) -> int:
         """How many prompt tokens the next step can take beside its streams."""
         if not (self._decode_seconds and self._token_seconds):
             return sys.maxsize

@@ -14,7 +14,7 @@ from headrace.sampler.rows import Samples
 from headrace.scheduling.drafter import MOST_DRAFTED
 from headrace.scheduling.plan import Plan, Share, settle
 from headrace.scheduling.sequence import Seat, TokenSequence
-from headrace.scheduling.step import Chunk, Step
+from headrace.scheduling.step import Step, StepOutput
 
 # With more, a step is bound by arithmetic, and a wrong guess is no longer nearly free.
 MOST_DRAFTING_STREAMS = 4
@@ -58,7 +58,7 @@ class Scheduler:
         self.waiting[sequence.key] = sequence
 
     def abort(self, key: int) -> None:
-        """Forget the sequence, whatever its state. No further chunk will name it."""
+        """Forget the sequence, whatever its state. No further output will name it."""
         self.waiting.pop(key, None)
         if seat := self.running.get(key):
             self._vacate(seat)
@@ -95,9 +95,9 @@ class Scheduler:
         self._in_flight.append(plan.shares)
         return plan.step()
 
-    def commit(self, samples: Samples) -> list[Chunk]:
+    def commit(self, samples: Samples) -> list[StepOutput]:
         """Take in the results of the oldest step in flight."""
-        chunks = []
+        outputs = []
         self._drafts_in_flight = False
         for share in self._in_flight.popleft():
             seat = share.seat
@@ -108,7 +108,7 @@ class Scheduler:
                     self._release(seat)
                 continue
             gained = settle(share, samples)
-            chunks += gained
+            outputs += gained
             accepted = len(gained) - 1 if share.draft else 0
             self.accepted_tokens += accepted
             while seat.indexed_blocks < (share.end + accepted) // BLOCK_SIZE:
@@ -117,7 +117,7 @@ class Scheduler:
                 seat.indexed_blocks += 1
             if gained and gained[-1].end:
                 self._vacate(seat)
-        return chunks
+        return outputs
 
     def _drafts(self) -> dict[Seat, list[int]]:
         if not self._speculate or not 0 < len(self.running) <= MOST_DRAFTING_STREAMS:

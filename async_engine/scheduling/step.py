@@ -39,7 +39,7 @@ class Step:
         return sum([len(span.token_ids) for span in self.spans])
 
 
-class Chunk(NamedTuple):
+class StepOutput(NamedTuple):
     """What one sequence gained in one step."""
 
     key: int

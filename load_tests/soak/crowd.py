@@ -77,8 +77,8 @@ class Crowd:
             await anyio.sleep_until(started + self._seconds * number / READINGS)
             if len(self.faults) >= MOST_FAULTS:
                 return
-            stats = (await self._server.counts()).engine
-            self._pool_is_full |= stats.free_blocks <= stats.total_blocks // 20
+            counts = await self._server.counts()
+            self._pool_is_full |= counts.free_blocks <= counts.total_blocks // 20
             async with http.get(f"{PATHS['response']}/{oldest_response}") as answer:
                 is_full = self._pool_is_full and answer.status == 404
             reading = Reading(
@@ -87,7 +87,7 @@ class Crowd:
             self.readings.append(reading)
             print(
                 f"{reading.seconds:7.0f}  {reading.resident_bytes / 2**20:12.1f}  "
-                f"{self.visits['well-behaved']:12,}  {stats.preemptions:11,}  "
+                f"{self.visits['well-behaved']:12,}  {counts.preemptions:11,}  "
                 f"{'full' if is_full else 'filling'}",
                 flush=True,
             )

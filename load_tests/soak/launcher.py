@@ -1,38 +1,16 @@
-"""Runs `headrace`, and answers each byte on stdin with a line of the engine's counts."""
+"""Runs `headrace`, and answers each SIGUSR1 with a line that counts its asyncio tasks."""
 
 import asyncio
-import json
 import os
 import signal
-import threading
-from dataclasses import asdict
-from importlib.metadata import entry_points
 
-from headrace import AsyncEngine
+from headrace.load_tests.launcher import run_headrace
 
 
 def main() -> None:
-    enter = AsyncEngine.__aenter__
-    opened: list[tuple[asyncio.AbstractEventLoop, AsyncEngine]] = []
-
-    async def enter_and_note(engine: AsyncEngine) -> AsyncEngine:
-        opened.append((asyncio.get_running_loop(), engine))
-        return await enter(engine)
-
-    def answer() -> None:
-        while os.read(0, 1):
-            loop, engine = opened[0]
-            loop.call_soon_threadsafe(_print_counts, engine)
-        # The soak holds the other end of stdin, so even a killed soak leaves no server behind.
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    AsyncEngine.__aenter__ = enter_and_note  # type: ignore[method-assign,assignment]
-    threading.Thread(target=answer, daemon=True).start()
-    entry_points(group="console_scripts")["headrace"].load()()
-
-
-def _print_counts(engine: AsyncEngine) -> None:
-    print(json.dumps({"engine": asdict(engine.stats()), "tasks": len(asyncio.all_tasks())}))
+    # Python runs a signal's handler on the main thread, where the server's loop is.
+    signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"%d\n" % len(asyncio.all_tasks())))
+    run_headrace()
 
 
 if __name__ == "__main__":

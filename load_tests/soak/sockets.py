@@ -104,12 +104,12 @@ async def _stalled_readers(
 async def _check_paused(server: WatchedServer, count: int) -> None:
     steps, quiet = -1, 0
     while quiet < 100:
-        stats = (await server.counts()).engine
-        steps, quiet = stats.steps, quiet + 1 if stats.steps == steps else 0
-        if quiet >= 3 and stats.running + stats.waiting == count:
+        counts = await server.counts()
+        steps, quiet = counts.steps, quiet + 1 if counts.steps == steps else 0
+        if quiet >= 3 and counts.sequences == count:
             return
         await anyio.sleep(0.1)
-    raise BadReply(f"{stats.running + stats.waiting} streams are paused, not the {count} stalled")
+    raise BadReply(f"{counts.sequences} streams are paused, not the {count} stalled")
 
 
 def _create(index: int, tokens: int) -> Json:

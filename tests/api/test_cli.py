@@ -4,7 +4,8 @@ from dataclasses import fields
 
 import pytest
 
-from headrace.api.cli import build_parser, byte_size
+from headrace.api.cli import build_parser
+from headrace.api.flags import byte_size
 from headrace.options import EngineKeywords, EngineOptions
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from headrace import AsyncEngine
 from headrace.api.app import listening
-from headrace.api.responses.settings import ResponseSettings
+from headrace.api.response_settings import ResponseSettings
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import server_url
 from headrace.requests.stream import Stream

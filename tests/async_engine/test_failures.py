@@ -17,7 +17,8 @@ from headrace.backends.cpu import packing, recorder
 from headrace.backends.cuda import gpu
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config
-from headrace.sampler.grammar import Grammar, MaskMaker
+from headrace.sampler import mask_thread
+from headrace.sampler.grammar import Grammar
 from tests.support.fake_device import FakeDevice, until, until_idle
 from tests.support.models import random_model
 
@@ -62,7 +63,7 @@ async def test_idling_or_a_blocked_loop_is_no_stuck_step(tiny_llama, monkeypatch
 
 @pytest.mark.parametrize("where", ["advance", "mask"])
 async def test_a_grammar_that_raises_fails_its_own_request(tiny_llama, monkeypatch, where):
-    advance, make_masks, cursed = Grammar.advance, MaskMaker.__call__, []
+    advance, make_masks, cursed = Grammar.advance, mask_thread._masks, []
 
     def check(grammar):
         cursed.append(grammar)
@@ -73,13 +74,13 @@ async def test_a_grammar_that_raises_fails_its_own_request(tiny_llama, monkeypat
         monkeypatch.setattr(Grammar, "advance", lambda g, token: check(g) or advance(g, token))
     else:
 
-        def call(maker, constraints):
+        def call(executor, constraints):
             # Only once both share a step.
             for each in constraints if cursed or len(constraints) == 2 else ():
                 check(each.grammar)
-            return make_masks(maker, constraints)
+            return make_masks(executor, constraints)
 
-        monkeypatch.setattr(MaskMaker, "__call__", call)
+        monkeypatch.setattr(mask_thread, "_masks", call)
 
     async def read(stream):
         stream.credit(100)

@@ -28,10 +28,10 @@ async def generate_three(pipeline, device):
     heard = defaultdict(list)
     async with running(pipeline):
         for sequence in sequences:
-            pipeline.add(sequence, lambda chunk: heard[chunk.key].append(chunk))
-        await until(lambda: sum(bool(chunks[-1].end) for chunks in heard.values()) == 3)
+            pipeline.sequences.add(sequence, lambda output: heard[output.key].append(output))
+        await until(lambda: sum(bool(outputs[-1].end) for outputs in heard.values()) == 3)
     for sequence in sequences:
-        tokens = [chunk.token_id for chunk in heard[sequence.key]]
+        tokens = [output.token_id for output in heard[sequence.key]]
         assert tokens == device.model.output_alone(sequence)
 
 
@@ -68,10 +68,13 @@ async def test_each_step_that_lands_makes_room_for_exactly_one_more(overlap, in_
     device = FakeDevice()
     device.hold()
     async with running(Pipeline(device, overlap=overlap)) as pipeline:
-        pipeline.add(TokenSequence(0, [5, 6], 20), lambda _: None)
+        pipeline.sequences.add(TokenSequence(0, [5, 6], 20), lambda _: None)
         for landed in range(4):
             await until_still(pipeline)
-            assert (pipeline.stats().steps, len(device.calls)) == (landed, 2 * (landed + in_flight))
+            assert (pipeline.monitor.stats().steps, len(device.calls)) == (
+                landed,
+                2 * (landed + in_flight),
+            )
             device.hold(after=1)
 
 
@@ -81,16 +84,18 @@ async def test_an_idle_pipeline_sleeps_until_work_arrives():
         with anyio.fail_after(30):
             await anyio.wait_all_tasks_blocked()
         assert not device.calls
-        pipeline.add(TokenSequence(0, [5, 6], 3), lambda _: None)
-        await until(lambda: pipeline.stats().steps == 3)
-        assert pipeline.stats().computed_tokens == 4
+        pipeline.sequences.add(TokenSequence(0, [5, 6], 3), lambda _: None)
+        await until(lambda: pipeline.monitor.stats().steps == 3)
+        assert pipeline.monitor.stats().computed_tokens == 4
 
 
 async def test_a_sequence_removed_by_a_neighbours_receiver_hears_no_more_of_that_step():
     first, second = TokenSequence(0, [5], 5), TokenSequence(1, [6], 5)
     heard, calls = [], itertools.count()
     async with running(Pipeline(FakeDevice())) as pipeline:
-        pipeline.add(first, lambda _: next(calls) == 2 and pipeline.remove(second))
-        pipeline.add(second, heard.append)
-        await until(lambda: pipeline.stats().steps == 5)
+        pipeline.sequences.add(
+            first, lambda _: next(calls) == 2 and pipeline.sequences.remove(second)
+        )
+        pipeline.sequences.add(second, heard.append)
+        await until(lambda: pipeline.monitor.stats().steps == 5)
     assert (len(heard), len(second.tokens)) == (2, 1 + 3)

@@ -35,8 +35,8 @@ def serve(model, requests):
             choices[choice.sequence.key] = choice
             scheduler.add(choice.sequence)
     while step := scheduler.plan():
-        for chunk in scheduler.commit(Samples([100] * len(step.rows), frozenset(), {})):
-            choices[chunk.key].accept(chunk)
+        for output in scheduler.commit(Samples([100] * len(step.rows), frozenset(), {})):
+            choices[output.key].accept(output)
     assert all(choice.finish_reason == "length" for choice in choices.values())
 
 

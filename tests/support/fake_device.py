@@ -259,7 +259,7 @@ async def until(condition):
 async def until_still(pipeline=None):
     """Turn the loop until no step lands any more. With no timers set, all tasks then wait."""
     steps = -1
-    while steps != (steps := pipeline.stats().steps if pipeline else 0):
+    while steps != (steps := pipeline.steps.committed if pipeline else 0):
         for _ in range(20):
             await checkpoint()
 

@@ -25,7 +25,7 @@ class Driver:
         self.steps = []
         self.in_flight = deque()
         self.ends = {}
-        self._chunks = defaultdict(list)
+        self._outputs = defaultdict(list)
         self._keys = itertools.count()
 
     @property
@@ -56,14 +56,14 @@ class Driver:
         return step
 
     def land(self):
-        chunks = self.scheduler.commit(self.model.run(self.in_flight.popleft()))
-        for chunk in chunks:
-            assert chunk.key not in self.ends
-            self._chunks[chunk.key].append(chunk)
-            if chunk.end:
-                self.ends[chunk.key] = chunk.end
+        outputs = self.scheduler.commit(self.model.run(self.in_flight.popleft()))
+        for output in outputs:
+            assert output.key not in self.ends
+            self._outputs[output.key].append(output)
+            if output.end:
+                self.ends[output.key] = output.end
         self._check_accounts()
-        return chunks
+        return outputs
 
     def advance(self, steps=1):
         """Land steps as the pipeline does, each with the next one already in flight."""
@@ -82,11 +82,11 @@ class Driver:
         assert all(sequence.is_held for sequence in [*seated, *self.scheduler.waiting.values()])
 
     def output(self, sequence):
-        chunks = self._chunks[sequence.key]
-        return [chunk.token_id for chunk in chunks if chunk.token_id is not None]
+        outputs = self._outputs[sequence.key]
+        return [output.token_id for output in outputs if output.token_id is not None]
 
     def prompt_scores(self, sequence):
-        return [scores for chunk in self._chunks[sequence.key] for scores in chunk.prompt_scores]
+        return [scores for output in self._outputs[sequence.key] for scores in output.prompt_scores]
 
     def assert_as_if_alone(self, *sequences):
         for sequence in sequences:
@@ -104,7 +104,7 @@ class Driver:
                 assert self.ends[sequence.key] == ("stop" if stopped else natural_end)
             assert output == wanted_output
             assert prompt_scores == wanted_scores
-            scores = [chunk.scores for chunk in self._chunks[sequence.key] if chunk.scores]
+            scores = [output.scores for output in self._outputs[sequence.key] if output.scores]
             if sequence.logprobs == NO_LOGPROBS:
                 assert not scores
             else:

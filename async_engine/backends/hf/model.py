@@ -1,7 +1,6 @@
 """Loads a transformers model, and runs a step of many sequences through it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,9 +24,9 @@ _HALF_TOLERANCE = 0.05
 class HfModel:
     """Refuses an architecture that gives other logits this way than it does by itself."""
 
-    def __init__(self, folder: Path, config: HfConfig, dtype: torch.dtype) -> None:
+    def __init__(self, config: HfConfig, dtype: torch.dtype) -> None:
         self._caches: list[LayerCache] = []
-        self._model = _load(folder, config, dtype)
+        self._model = _load(config, dtype)
         try:
             error = self._probe(config.vocab_size)
         except Exception as failure:
@@ -92,7 +91,7 @@ class HfModel:
         return float(torch.cat(errors).max())
 
 
-def _load(folder: Path, config: HfConfig, dtype: torch.dtype) -> Any:
+def _load(config: HfConfig, dtype: torch.dtype) -> Any:
     try:
         with torch.device("meta"):
             shell = AutoModelForCausalLM.from_config(config.whole, trust_remote_code=False)
@@ -101,7 +100,7 @@ def _load(folder: Path, config: HfConfig, dtype: torch.dtype) -> Any:
     check_weights_fit(shell.num_parameters(), dtype.itemsize, "dtype bfloat16")
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
+            config.folder,
             dtype=dtype,
             attn_implementation="eager",
             use_safetensors=True,
@@ -114,5 +113,7 @@ def _load(folder: Path, config: HfConfig, dtype: torch.dtype) -> Any:
         raise config.refusal(advice, error) from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
-        raise LoadError(f"the weights in {folder} lack {missing[0]}, which config.json implies")
+        raise LoadError(
+            f"the weights in {config.folder} lack {missing[0]}, which config.json implies"
+        )
     return model

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -20,9 +19,7 @@ from headrace.scheduling.step import FED_BACK, Step
 
 
 class HfRunner:
-    def __init__(
-        self, folder: Path, config: HfConfig, vocab_size: int, options: EngineOptions
-    ) -> None:
+    def __init__(self, config: HfConfig, vocab_size: int, options: EngineOptions) -> None:
         for name, value, refused in (
             ("device", options.device, options.device.startswith("cuda")),
             ("quantization", options.quantization, options.quantization),
@@ -34,7 +31,7 @@ class HfRunner:
         # On most CPUs torch is faster in float32 than in either half type.
         name = "float32" if options.dtype == "auto" else options.dtype
         self.description = f"cpu (transformers' {config.family}, {name})"
-        self._model = HfModel(folder, config, getattr(torch, name))
+        self._model = HfModel(config, getattr(torch, name))
         self.capacity = host_capacity(options, self._model.block_bytes, config.max_positions)
         self._model.resize_cache(self.capacity.blocks)
         slots = self.capacity.slots

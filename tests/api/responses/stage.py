@@ -7,7 +7,7 @@ from openai import AsyncOpenAI
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from headrace.api.responses.settings import ResponseSettings
+from headrace.api.response_settings import ResponseSettings
 from tests.support.server import async_read_until, checked_event, serving, strict_json
 
 DELTA = "response.output_text.delta"

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.api.response_settings import ResponseSettings
 from headrace.api.responses.service import Service
-from headrace.api.responses.settings import ResponseSettings
 from headrace.api.responses.store import Scope
 from headrace.api.responses.token_edit import TokenEdit
 from headrace.api.served_model import ServedModel

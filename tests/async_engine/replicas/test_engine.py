@@ -17,18 +17,16 @@ from headrace import (
     OverloadedError,
     SamplingParams,
 )
+from headrace.interface import MAX_UNREAD_TOKENS
 from headrace.replicas import engine as engine_module
-from headrace.replicas import host, messages
+from headrace.replicas import host
 from headrace.replicas.engine import ReplicatedEngine
 from headrace.replicas.host import Host
-from headrace.replicas.stream import RemoteStream
-from headrace.requests.stream import MAX_UNREAD_TOKENS, Stream
 
 pytestmark = pytest.mark.anyio
 
 ENDLESS = SamplingParams(ignore_eos=True)
 SHORT = SamplingParams(ignore_eos=True, max_tokens=20, seed=1)
-generate = AsyncEngine.generate
 
 
 class Loopback:
@@ -85,16 +83,7 @@ async def until(condition):
 
 async def let_steps_pass(engine):
     """Another request's tokens are the clock, so a stream that could run would have."""
-    await generate(engine, [3], replace(SHORT, max_tokens=50))
-
-
-@pytest.mark.parametrize(
-    ("real", "adapter"),
-    [(AsyncEngine, ReplicatedEngine("tiny", [])), (Stream, RemoteStream(0, 1, print))],
-)
-def test_the_adapter_has_the_engines_public_names(real, adapter):
-    names = {name for name in vars(real) if not name.startswith("_")}
-    assert names - set(dir(adapter)) <= {"generate"}
+    await engine.generate([3], replace(SHORT, max_tokens=50))
 
 
 async def test_results_equal_one_engines_in_every_field(replicated, tiny_llama):
@@ -102,14 +91,14 @@ async def test_results_equal_one_engines_in_every_field(replicated, tiny_llama):
     async with AsyncEngine(tiny_llama, device="cpu") as alone:
         expected = await alone.generate("Once upon a time", params)
     async with replicated(device="cpu") as (engine, _):
-        assert await generate(engine, "Once upon a time", params) == expected
+        assert await engine.generate("Once upon a time", params) == expected
         assert (engine.context_length, engine.device[:7]) == (alone.context_length, "2 x cpu")
 
 
 async def test_streams_spread_out_and_share_their_exchanges(replicated):
     async with replicated() as (engine, channels):
         params = replace(SHORT, max_tokens=100)
-        await asyncio.gather(*(generate(engine, [3 + n], params) for n in range(64)))
+        await asyncio.gather(*(engine.generate([3 + n], params) for n in range(64)))
         await until(lambda: engine.stats().computed_tokens == 6400)
         for channel in channels:
             assert channel.engine.stats().computed_tokens == 3200
@@ -123,10 +112,10 @@ async def test_a_refusal_keeps_its_type_and_param(replicated):
         nested = [nested]
     async with replicated() as (engine, _):
         with pytest.raises(InvalidRequest, match="max_tokens is 5000") as refusal:
-            await generate(engine, [3], SamplingParams(max_tokens=5000))
+            await engine.generate([3], SamplingParams(max_tokens=5000))
         assert refusal.value.param == "max_tokens"
         with pytest.raises(InvalidRequest, match="nested") as refusal:
-            await generate(engine, Chat([{"role": "user", "content": nested}]))
+            await engine.generate(Chat([{"role": "user", "content": nested}]))
         assert refusal.value.param == "messages"
         async with engine.stream([3], SHORT, window=1) as stream:
             with pytest.raises(InvalidRequest, match="tokens is -1"):
@@ -143,19 +132,19 @@ async def test_a_full_replica_passes_a_request_on_until_all_are_full(replicated)
         await anext(first), await anext(second)
         assert [each.engine.stats().running for each in channels] == [1, 1]
         with pytest.raises(OverloadedError):
-            await generate(engine, prompt, SHORT)
+            await engine.generate(prompt, SHORT)
 
 
 async def test_a_second_turn_finds_its_cache_on_the_busier_replica(replicated):
     asked = [{"role": "user", "content": "Once upon a time " * 5}]
     async with replicated() as (engine, channels), AsyncExitStack() as stack:
-        first = await generate(engine, asked, SHORT)
+        first = await engine.generate(asked, SHORT)
         await stack.enter_async_context(engine.stream([4], ENDLESS, window=1))
         await stack.enter_async_context(engine.stream([5], replace(ENDLESS, n=9), window=1))
         await until(lambda: channels[0].engine.stats().computed_tokens > first.usage.total_tokens)
         earlier = first.prompt_token_ids + first.token_ids
         later = [*asked, {"role": "assistant", "content": first.text}, *asked]
-        second = await generate(engine, Chat(later, earlier_token_ids=earlier), SHORT)
+        second = await engine.generate(Chat(later, earlier_token_ids=earlier), SHORT)
         assert second.usage.cached_tokens >= len(first.prompt_token_ids) // 16 * 16 > 0
 
 
@@ -173,12 +162,12 @@ async def test_generation_stays_within_its_window_and_credit(replicated):
 async def test_a_reader_that_stops_pauses_its_request_until_it_reads_or_aborts(replicated, ending):
     params = replace(ENDLESS, max_tokens=1000)
     async with replicated(1) as (engine, [channel]), engine.stream([4], params) as stream:
-        await generate(engine, [3], params)
+        await engine.generate([3], params)
         held = channel.engine.stats().computed_tokens - 1000
-        assert held <= messages.MAX_UNREAD_TOKENS + MAX_UNREAD_TOKENS + 8
+        assert held <= 2 * MAX_UNREAD_TOKENS + 8
         if ending == "abort":
             stream.abort()
-            await until(lambda: not stream.generating)
+            await until(lambda: not stream._generating)
         deltas = [delta async for delta in stream]
         assert deltas[-1].finish_reason == ending
         assert stream.usage.completion_tokens == (1000 if ending == "length" else held)
@@ -213,7 +202,7 @@ async def test_a_death_fails_only_its_streams_and_the_successor_takes_over(repli
                 pass
         assert doomed.usage.completion_tokens == 2
         assert (engine.ready, engine.stats().computed_tokens) == (True, 4)
-        assert (await generate(engine, [4], SHORT)).finish_reason == "length"
+        assert (await engine.generate([4], SHORT)).finish_reason == "length"
         spared.credit(100)
         assert [delta async for delta in spared][-1].finish_reason == "length"
         await until(lambda: engine.stats().computed_tokens == 42)
@@ -221,12 +210,12 @@ async def test_a_death_fails_only_its_streams_and_the_successor_takes_over(repli
         channels[1].die()
         await until(lambda: not engine.ready)
         with pytest.raises(EngineError, match="no replica is running"):
-            await generate(engine, [4], SHORT)
+            await engine.generate([4], SHORT)
         assert engine.stats().cache_usage == 0
 
         channels[0].is_dead = False
         await until(lambda: engine.ready)
-        await generate(engine, [4], SHORT)
+        await engine.generate([4], SHORT)
         await until(lambda: engine.stats().computed_tokens == 62)
         assert engine.stats().total_blocks == blocks
 
@@ -236,9 +225,9 @@ async def test_a_failed_engine_is_a_lost_replica(replicated, monkeypatch):
         broken = channel.engine
         monkeypatch.setattr(broken._started().model.device, "enqueue_forward", None)
         with pytest.raises(EngineError):
-            await generate(engine, [4], SHORT)
+            await engine.generate([4], SHORT)
         await until(lambda: channel.engine is not broken and engine.ready)
-        assert (await generate(engine, [4], SHORT)).finish_reason == "length"
+        assert (await engine.generate([4], SHORT)).finish_reason == "length"
 
 
 async def test_the_whole_fails_when_no_successor_can_load(replicated, tmp_path):

@@ -16,7 +16,8 @@ from headrace.chat.tokenizer import Tokenizer
 from headrace.loading import LoadedModel
 from headrace.pipeline import Pipeline
 from headrace.requests.admission import admit
-from headrace.requests.stream import Stream
+from headrace.requests.local_stream import LocalStream
+from headrace.requests.waker import Waker
 from tests.support.fake_device import FAIL, TOKENS, FakeDevice, FakeGrammar, fake_masks, until_still
 
 BLOCKS = 4
@@ -103,8 +104,12 @@ class Interleavings(RuleBasedStateMachine):
         self.exits = ExitStack()
         self.loop = self.exits.enter_context(asyncio.Runner()).get_loop()
         self.exits.enter_context(patch("anyio.to_thread.run_sync", in_two_turns))
-        self.exits.enter_context(patch("headrace.pipeline.MaskMaker", lambda _: fake_masks))
-        self.exits.enter_context(patch("headrace.requests.stream.MAX_UNREAD_TOKENS", MOST_UNREAD))
+        self.exits.enter_context(
+            patch("headrace.sampler.mask_thread._masks", lambda _, rows: fake_masks(rows))
+        )
+        self.exits.enter_context(
+            patch("headrace.requests.local_stream.MAX_UNREAD_TOKENS", MOST_UNREAD)
+        )
 
     @initialize(
         slots=st.sampled_from([8, 2, 1]),
@@ -115,7 +120,10 @@ class Interleavings(RuleBasedStateMachine):
     )
     def start(self, slots, step_tokens, overlap, speculate, first):
         async def build():
-            return Pipeline(self.device, overlap=overlap, speculate=speculate)
+            return Pipeline(self.device, overlap=overlap, speculate=speculate), Waker()
+
+        async def run():
+            await asyncio.gather(self.pipeline.run(), self.waker.run())
 
         self.device = FakeDevice(SCRIPTS, blocks=BLOCKS, slots=slots, step_tokens=step_tokens)
         self.device.hold()
@@ -123,8 +131,8 @@ class Interleavings(RuleBasedStateMachine):
         self.model = LoadedModel(
             self.device, self.tokenizer, 128, ROOM, SamplingParams(), frozenset(), grammars
         )
-        self.pipeline = self.loop.run_until_complete(build())
-        self.stages = self.loop.create_task(self.pipeline.run())
+        self.pipeline, self.waker = self.loop.run_until_complete(build())
+        self.stages = self.loop.create_task(run())
         for arrival in first:
             self.arrive(arrival)
 
@@ -139,7 +147,7 @@ class Interleavings(RuleBasedStateMachine):
         params = SamplingParams(**fields, stop=stop or ())
         wanted = [_cut(ids, params.stop_token_ids, stop) for ids in alone]
         token_ids, choices = admit(self.model, prompt, params, window)
-        stream = Stream(self.pipeline, token_ids, choices)
+        stream = LocalStream(self.pipeline.sequences, self.waker, token_ids, choices)
         self.readers.append(Reader(stream, choices, wanted, window))
         if eager:
             self.read(0, once=False)
@@ -195,11 +203,11 @@ class Interleavings(RuleBasedStateMachine):
         for reader in self.readers:
             assert reader.ending
             reader.check(self.device.model)
-        stats = self.pipeline.stats()
+        stats = self.pipeline.monitor.stats()
         assert (stats.running, stats.waiting, stats.held_blocks) == (0, 0, 0)
         assert stats.free_blocks + stats.cached_blocks == BLOCKS
         assert len(set(self.pipeline._scheduler.free_slots)) == self.device.capacity.slots
-        assert not self.pipeline._receivers
+        assert not self.pipeline.sequences._receivers
         assert self.device.most_in_flight <= 2
 
     def _pick(self, who):

@@ -1,31 +1,31 @@
 """Prefill chunks that follow measured time."""
 
-from headrace.scheduling.prefill_budget import Pacer
+from headrace.scheduling.prefill_budget import PrefillBudget
 from headrace.scheduling.step import Span, Step
 from tests.support.scheduler_driver import Driver, prompt_of
 
 
-def observe(pacer, prefill, seconds):
+def observe(budget, prefill, seconds):
     spans = [Span(0, 0, (1,), ())] * 8 + [Span(0, 0, (1,) * prefill, ())] * bool(prefill)
     for _ in range(30):
-        pacer.observe(Step(tuple(spans), (), ()), seconds)
+        budget.observe(Step(tuple(spans), (), ()), seconds)
 
 
 def test_chunk_shrinks_as_prefill_gets_dearer_but_never_to_nothing():
-    pacer = Pacer()
-    observe(pacer, 0, 0.010)
-    assert pacer.prefill_tokens > 10**6
-    observe(pacer, 101, 0.020)
-    assert 245 <= pacer.prefill_tokens <= 250
-    observe(pacer, 101, 0.060)
-    assert 49 <= pacer.prefill_tokens <= 50
-    observe(pacer, 101, 60.0)
-    assert pacer.prefill_tokens == 24
+    budget = PrefillBudget()
+    observe(budget, 0, 0.010)
+    assert budget.tokens > 10**6
+    observe(budget, 101, 0.020)
+    assert 245 <= budget.tokens <= 250
+    observe(budget, 101, 0.060)
+    assert 49 <= budget.tokens <= 50
+    observe(budget, 101, 60.0)
+    assert budget.tokens == 24
 
 
 def test_limit_binds_only_beside_a_stream_and_leaves_no_stream_out():
     driver = Driver()
-    driver.prefill_tokens = 10
+    driver.tokens = 10
     stream = driver.add(prompt_of(100), 5)
     driver.advance()
     sequences = [driver.add(prompt_of(50, family), 1) for family in (1, 2)]

@@ -20,9 +20,7 @@ CONFIG = model_config()
 
 def opened(**options):
     options = EngineOptions(**{"device": "cpu", "kv_cache_bytes": 1 << 20} | options)
-    return contextlib.closing(
-        choose.open_device(CONFIG, RandomTensors(), CONFIG.vocab_size, options)
-    )
+    return contextlib.closing(choose.open_device(CONFIG, RandomTensors, CONFIG.vocab_size, options))
 
 
 def thread_ids():

@@ -1,0 +1,75 @@
+"""Times the stages and the device, for `Stats` and for a trace."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from headrace.backends.device import Landed
+from headrace.monitoring.trace import Trace
+from headrace.scheduling.in_flight import StepsInFlight
+from headrace.scheduling.scheduler import Scheduler
+from headrace.scheduling.step import Step
+from headrace.stats import StageSeconds, Stats
+
+
+class Monitor:
+    def __init__(self, scheduler: Scheduler, steps: StepsInFlight, trace: Trace | None) -> None:
+        self._scheduler = scheduler
+        self._steps = steps
+        self._trace = trace
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._last_delivery = (0.0, 0.0)
+        self._opened = time.monotonic()
+        self._computed_tokens = 0
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        """For the stages before `output`."""
+        number = self._steps.planned if stage == "schedule" else self._steps.sampled
+        started = time.monotonic()
+        yield
+        self._add(stage, number, started, time.monotonic())
+
+    @contextmanager
+    def committing(self, step: Step, landed: Landed) -> Iterator[None]:
+        number, tokens, started = self._steps.committed, step.token_count, time.monotonic()
+        yield
+        self._computed_tokens += tokens
+        self._add("device", number, landed.started, landed.finished, tokens)
+        self._add("output", number, started, time.monotonic())
+        began, ended = self._last_delivery
+        together = min(ended, landed.finished) - max(began, landed.started)
+        self._seconds["overlapped"] += max(0.0, together)
+
+    @contextmanager
+    def delivering(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._last_delivery = (started, time.monotonic())
+        self._add("output", self._steps.committed - 1, *self._last_delivery)
+
+    def stats(self) -> Stats:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            total_blocks=pool.total,
+            held_blocks=pool.held,
+            cached_blocks=pool.cached,
+            free_blocks=pool.free,
+            steps=self._steps.committed,
+            computed_tokens=self._computed_tokens,
+            preemptions=scheduler.preemptions,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
+            stage_seconds=StageSeconds(**self._seconds),
+            uptime_seconds=time.monotonic() - self._opened,
+        )
+
+    def _add(
+        self, track: str, step: int, started: float, finished: float, tokens: int | None = None
+    ) -> None:
+        self._seconds[track] += finished - started
+        if self._trace:
+            self._trace.add(track, step, started, finished, tokens)

@@ -1,0 +1,96 @@
+"""The reader's side of a stream, which is the same wherever the tokens are made."""
+
+from abc import abstractmethod
+from typing import Annotated
+
+import anyio
+from anyio.lowlevel import checkpoint
+from msgspec import Meta
+
+from headrace.checks import checked
+from headrace.interface import Stream
+from headrace.results import Delta, Usage
+
+
+class BufferedStream(Stream):
+    """A subclass keeps each choice's unread output, and calls `_publish` when there is more."""
+
+    def __init__(self, prompt_token_ids: list[int], choices: int) -> None:
+        self.prompt_token_ids = prompt_token_ids
+        # Dicts for their order: choices take turns, and end in the order of their indexes.
+        self._generating = dict.fromkeys(range(choices))
+        self._readable: dict[int, None] = {}
+        self._arrived: anyio.Event | None = None
+        self._error: Exception | None = None
+        self._tokens_read = self._reasoning_tokens_read = 0
+
+    @property
+    def usage(self) -> Usage:
+        prompt_tokens, cached_tokens = len(self.prompt_token_ids), self._cached_tokens()
+        return Usage(prompt_tokens, self._tokens_read, cached_tokens, self._reasoning_tokens_read)
+
+    def credit(self, tokens: int) -> None:
+        checked("tokens", tokens, Annotated[int, Meta(ge=0)])
+        if self._generating and tokens:
+            self._grant(tokens)
+
+    def fail(self, error: Exception) -> None:
+        if self._generating:
+            self._error = error
+            self._stop()
+
+    async def __anext__(self) -> Delta:
+        if self._readable:
+            # The loop gets a turn at every read, before the delta is taken so that none is lost.
+            await checkpoint()
+        while not self._readable:
+            if not self._generating and not self._error:
+                raise StopAsyncIteration
+            await self._next_arrival()
+        index = next(iter(self._readable))
+        del self._readable[index]
+        delta, reasoning_tokens = self._take(index)
+        self._tokens_read += len(delta.token_ids)
+        self._reasoning_tokens_read += reasoning_tokens
+        return delta
+
+    async def _next_arrival(self) -> None:
+        if self._error:
+            raise self._error
+        self._arrived = self._arrived or anyio.Event()
+        await self._arrived.wait()
+
+    def _publish(self, index: int, is_last: bool) -> None:
+        if is_last:
+            del self._generating[index]
+        self._readable[index] = None
+        self._wake_reader()
+
+    def _stop(self) -> None:
+        """End the unfinished choices without a last delta."""
+        if self._generating:
+            self._release()
+            self._generating.clear()
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._arrived:
+            self._wake(self._arrived)
+            self._arrived = None
+
+    def _wake(self, reader: anyio.Event) -> None:
+        reader.set()
+
+    @abstractmethod
+    def _take(self, index: int) -> tuple[Delta, int]:
+        """A choice's unread output, and how many of its tokens were reasoning."""
+
+    @abstractmethod
+    def _cached_tokens(self) -> int: ...
+
+    @abstractmethod
+    def _grant(self, tokens: int) -> None: ...
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Free what the unfinished choices hold."""

@@ -1,0 +1,48 @@
+"""How far the steps have come, for the stages that must wait for each other."""
+
+import anyio
+
+
+class StepsInFlight:
+    """A step is planned, then has its sample queued on the device, and is then committed."""
+
+    def __init__(self, most: int) -> None:
+        self.planned = self.sampled = self.committed = 0
+        self._most = most
+        self._next_commit = anyio.Event()
+        self._device_fed = anyio.Event()
+
+    def note_planned(self) -> None:
+        self.planned += 1
+
+    def note_nothing_to_plan(self) -> None:
+        if self.planned == self.sampled:
+            self._device_fed.set()
+
+    def note_sampled(self) -> None:
+        self.sampled += 1
+        self._device_fed.set()
+
+    def note_committed(self) -> None:
+        self.committed += 1
+        self._next_commit.set()
+        self._next_commit = anyio.Event()
+        if self._most > 1 and self.committed == self.sampled:
+            self._device_fed = anyio.Event()
+
+    async def wait_for_room(self) -> None:
+        while self.planned - self.committed == self._most:
+            await self._next_commit.wait()
+
+    async def wait_for_commits(self) -> None:
+        while self.committed < self.sampled:
+            await self._next_commit.wait()
+
+    async def wait_until_device_is_fed(self) -> None:
+        """After a commit, wait until the device has its next step or there is none to give it.
+
+        Most steps are queued before the one ahead of them is committed. One that needs those
+        tokens, for a draft or a grammar's mask, cannot be, and the device would stand idle if the
+        host made text first. With one step in flight that idling is what was asked for.
+        """
+        await self._device_fed.wait()

@@ -1,0 +1,64 @@
+"""Makes a step's grammar masks off the event loop."""
+
+from collections.abc import Sequence
+
+import anyio
+import numpy as np
+from llguidance import LLExecutor
+from llguidance.numpy import fill_next_token_bitmask_par
+
+from headrace.sampler.grammar import Constraint
+from headrace.sampler.rows import Masks
+
+
+class MaskThread:
+    def __init__(self, cores: int) -> None:
+        # A quarter of the cores, since the device and the loop need the rest.
+        self._threads = max(1, min(8, cores // 4))
+        self._executor: LLExecutor | None = None
+        # Its own limiter, so that a step never queues behind the host's other worker threads.
+        self._limiter = anyio.CapacityLimiter(1)
+
+    async def make(self, constraints: Sequence[Constraint]) -> Masks:
+        """A grammar that breaks gets a mask that allows nothing, which fails its row alone."""
+        self._executor = self._executor or LLExecutor(self._threads)
+        return await anyio.to_thread.run_sync(
+            _masks_or_errors,
+            self._executor,
+            constraints,
+            abandon_on_cancel=True,
+            limiter=self._limiter,
+        )
+
+    def close(self) -> None:
+        self._executor = None  # Ends its threads.
+
+
+def _masks_or_errors(executor: LLExecutor, constraints: Sequence[Constraint]) -> Masks:
+    try:
+        return _masks(executor, constraints)
+    except Exception as error:
+        if len(constraints) == 1:
+            [(row, grammar, _)] = constraints
+            grammar.error = repr(error)
+            return Masks([row], np.zeros((1, grammar.words), np.int32))
+    bits = [_masks_or_errors(executor, [each]).bits for each in constraints]
+    return Masks([each.row for each in constraints], np.concatenate(bits))
+
+
+def _masks(executor: LLExecutor, constraints: Sequence[Constraint]) -> Masks:
+    """Blocks, and gives up the GIL once for all rows."""
+    bits = np.zeros((len(constraints), constraints[0].grammar.words), np.int32)
+    matchers = [(each.grammar.matcher, index) for index, each in enumerate(constraints)]
+    fill_next_token_bitmask_par(executor, matchers, bits)
+    for allowed, (_, grammar, unwanted) in zip(bits.view(np.uint32), constraints, strict=True):
+        grammar.note_error()
+        if grammar.error:
+            allowed[:] = 0
+        elif unwanted:
+            wanted = allowed.copy()
+            for token_id in unwanted:
+                wanted[token_id // 32] &= ~np.uint32(1 << token_id % 32)
+            if wanted.any():
+                allowed[:] = wanted
+    return Masks([each.row for each in constraints], bits)
