@@ -37,9 +37,8 @@ def flag(
 
 def add_flags(group: "argparse._ArgumentGroup", settings: "type[DataclassInstance]") -> None:
     for each in fields(settings):
-        group.add_argument(
-            f"--{each.name.replace('_', '-')}", default=each.default, **each.metadata
-        )
+        name = "--" + each.name.replace("_", "-")
+        group.add_argument(name, default=each.default, **each.metadata)
 
 
 def from_flags(settings: type[T], flags: argparse.Namespace) -> T:

@@ -42,8 +42,8 @@ def add_serve_flags(command: argparse.ArgumentParser) -> None:
 
 
 def engine_options(flags: argparse.Namespace) -> EngineKeywords:
-    given = {key: getattr(flags, key) for key in EngineKeywords.__annotations__ if key in flags}
-    return cast(EngineKeywords, given)
+    given = (option.name for option in fields(EngineOptions) if option.name in flags)
+    return cast(EngineKeywords, {name: getattr(flags, name) for name in given})
 
 
 def _add_server_flags(group: "argparse._ArgumentGroup") -> None:

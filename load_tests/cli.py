@@ -20,7 +20,7 @@ import anyio
 from tqdm import tqdm
 
 from headrace import SamplingParams
-from headrace.load_tests.exchange import BenchError, Conversation, Exchange
+from headrace.load_tests.exchange import BenchError, Exchange, UserTurns
 from headrace.load_tests.figure import new_figure
 from headrace.load_tests.flags import parse_flags
 from headrace.load_tests.generator import Load, Run, run_load
@@ -84,7 +84,7 @@ async def bench(flags: Namespace) -> int:
 
 
 async def _measure(
-    target: Target, conversations: Iterator[Conversation], flags: Namespace, stop: anyio.Event
+    target: Target, conversations: Iterator[UserTurns], flags: Namespace, stop: anyio.Event
 ) -> Run | Sweep:
     deadline, arrivals = time.monotonic() + flags.duration, Random(flags.seed)
 
@@ -124,7 +124,7 @@ async def _measure(
     return await send("load", flags.conversations, flags.rate)
 
 
-def _conversations(flags: Namespace) -> Iterator[Conversation]:
+def _conversations(flags: Namespace) -> Iterator[UserTurns]:
     if flags.prompts:
         return cycle(read_prompts(flags.prompts, flags.api, flags.output_tokens, flags.fields))
     names = ("prompt_tokens", "output_tokens", "turns", "shared_prefix", "prefixes", "token_ids")

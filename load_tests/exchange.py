@@ -13,7 +13,7 @@ class BenchError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class UserTurn:
     """What a user adds to a conversation: text or token ids as `prompt`, or else `messages`."""
 
     prompt: str | Sequence[int]
@@ -26,14 +26,14 @@ class Turn:
         return self.messages or [{"role": "user", "content": self.prompt}]
 
 
-Conversation = Sequence[Turn]
+UserTurns = Sequence[UserTurn]
 
 
 @dataclass(slots=True)
 class Exchange:
     """Filled in as the reply streams. Times are of `time.monotonic`, as a trace's are."""
 
-    turn: Turn
+    turn: UserTurn
     planned: float
     """When it was due. Latency counts from here, however late it was sent."""
     earlier: Sequence["Exchange"] = ()

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from headrace.load_tests.summary import Limits
+from headrace.load_tests.summary import LatencyLimits
 from headrace.load_tests.targets.remote import APIS, split_url
 
 API_KEY_VARIABLE = "HEADRACE_BENCH_API_KEY"
@@ -17,7 +17,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     parser = _build_parser()
     flags = parser.parse_args(argv)
     flags.api = flags.api or (split_url(flags.url)[1] if flags.url else "completions")
-    flags.limits = Limits(
+    flags.limits = LatencyLimits(
         flags.max_first_token, flags.max_per_token, flags.max_gap, flags.max_total
     )
     flags.fields = ({} if flags.stop_at_eos else {"ignore_eos": True}) | flags.extra
@@ -28,7 +28,10 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         (flags.token_ids and flags.api == "chat", "--token-ids cannot go with --api chat"),
         (flags.token_ids and flags.turns > 1, "--token-ids cannot go with --turns"),
         (flags.prompts and shapes, "--prompts takes no --token-ids, --turns or --shared-prefix"),
-        (flags.sweep and flags.limits == Limits(), "--sweep needs a limit, such as --max-gap"),
+        (
+            flags.sweep and flags.limits == LatencyLimits(),
+            "--sweep needs a limit, such as --max-gap",
+        ),
         (flags.good_percent > 100, "--good-percent cannot be above 100"),
     ):
         if is_wrong:

@@ -10,7 +10,7 @@ import aiohttp
 import anyio
 import msgspec
 
-from headrace.load_tests.exchange import Conversation, Exchange
+from headrace.load_tests.exchange import Exchange, UserTurns
 from headrace.load_tests.targets.target import RequestFailed, Target
 
 
@@ -41,7 +41,7 @@ class Run:
 
 async def run_load(
     target: Target,
-    conversations: Iterator[Conversation],
+    conversations: Iterator[UserTurns],
     load: Load,
     *,
     random: Random | None = None,
@@ -53,7 +53,7 @@ async def run_load(
     arrivals = random or Random()
     room = anyio.Semaphore(load.concurrency, fast_acquire=True)
 
-    async def converse(conversation: Conversation, planned: float) -> None:
+    async def converse(conversation: UserTurns, planned: float) -> None:
         exchange = Exchange(conversation[0], planned)
         run.exchanges.append(exchange)
         if load.rate:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from headrace.load_tests.exchange import BenchError, Conversation, Turn
+from headrace.load_tests.exchange import BenchError, UserTurn, UserTurns
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Limit = Annotated[int, Meta(ge=1)]
@@ -27,7 +27,7 @@ class _Line(msgspec.Struct):
 
 def read_prompts(
     path: Path, api: str, output_tokens: int, fields: Mapping[str, Any]
-) -> list[Conversation]:
+) -> list[UserTurns]:
     """`output_tokens` is for the lines that set no limit of their own."""
     try:
         data = path.read_bytes()
@@ -71,21 +71,21 @@ def _parse(line: str) -> _Line:
 
 def _conversation(
     line: _Line, api: str, output_tokens: int, fields: Mapping[str, Any]
-) -> Conversation:
+) -> UserTurns:
     own = line.max_tokens or line.max_completion_tokens or line.max_output_tokens
     limit = own or line.output_tokens or output_tokens
     # Chat data sets often repeat the first message as `prompt`, so that comes last.
     if line.messages is not None:
         if api == "completions":
             raise ValueError("messages need --api chat or --api websocket")
-        return [Turn("", limit, fields, _without_answer(line.messages))]
+        return [UserTurn("", limit, fields, _without_answer(line.messages))]
     if line.turns is not None:
-        return [Turn(text, limit, fields) for text in line.turns]
+        return [UserTurn(text, limit, fields) for text in line.turns]
     if line.prompt is None:
         raise ValueError('it has no "prompt", "turns" or "messages"')
     if api == "chat" and not isinstance(line.prompt, str):
         raise ValueError("token ids need --api completions or --api websocket")
-    return [Turn(line.prompt, limit, fields)]
+    return [UserTurn(line.prompt, limit, fields)]
 
 
 def _without_answer(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

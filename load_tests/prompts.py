@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from headrace.load_tests.exchange import Conversation, Turn
+from headrace.load_tests.exchange import UserTurn, UserTurns
 
 # Ordinary tokens in any vocabulary of 32,000 or more.
 TOKEN_IDS = range(1000, 30000)
@@ -34,16 +34,16 @@ class Shape:
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 
-def made_up(shape: Shape, random: Random) -> Iterator[Conversation]:
+def made_up(shape: Shape, random: Random) -> Iterator[UserTurns]:
     """Without end. Only the shared prefixes repeat, so nothing else can come from a cache."""
 
     def draw(length: int) -> list[Any]:
         return random.choices(TOKEN_IDS if shape.token_ids else WORDS, k=length)
 
-    def turn(prefix: list[Any]) -> Turn:
+    def turn(prefix: list[Any]) -> UserTurn:
         tokens = prefix + draw(shape.prompt_tokens)
         prompt = tokens if shape.token_ids else " ".join(tokens)
-        return Turn(prompt, shape.output_tokens, shape.fields)
+        return UserTurn(prompt, shape.output_tokens, shape.fields)
 
     prefixes = [draw(shape.shared_prefix) for _ in range(shape.prefixes)]
     for number in count():

@@ -11,7 +11,7 @@ from headrace.load_tests.generator import Run
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class LatencyLimits:
     """What a good request stays within, in milliseconds."""
 
     first_token: float | None = None
@@ -79,7 +79,7 @@ def percentile(ordered: Sequence[float], share: float) -> float:
     return ordered[max(0, math.ceil(share * len(ordered)) - 1)]
 
 
-def summarize(run: Run, limits: Limits) -> Summary:
+def summarize(run: Run, limits: LatencyLimits) -> Summary:
     exchanges = run.exchanges
     completed = [exchange for exchange in exchanges if exchange.completed]
     good = [exchange for exchange in completed if limits.met_by(exchange)]

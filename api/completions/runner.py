@@ -18,19 +18,19 @@ from headrace.api.sse import EventStream
 from headrace.api.wire import Json, json_response
 
 
-class Piece(Protocol):
+class ChunkChoice(Protocol):
     """What one chunk says about one choice."""
 
     index: int
 
 
-class Choices(Protocol):
+class Renderer(Protocol):
     """How a route words its output. A whole reply is the streamed pieces, joined."""
 
     whole_object: str
     chunk_object: str
 
-    def render(self, index: int, delta: Delta) -> Sequence[Piece]: ...
+    def render(self, index: int, delta: Delta) -> Sequence[ChunkChoice]: ...
 
     def joined(self, pieces: list[Any]) -> object: ...
 
@@ -43,7 +43,7 @@ async def complete(
     http_request: web.Request,
     completion_id: str,
     request: CompletionRequest,
-    make_choices: Callable[[Sequence[Stream]], Choices],
+    make_renderer: Callable[[Sequence[Stream]], Renderer],
 ) -> web.StreamResponse:
     served.check_name(request.fields.model)
     start = partial(served.stream, params=request.params, request_id=completion_id)
@@ -52,7 +52,7 @@ async def complete(
         with under_wire_names(request.wire_names):
             streams = [await stack.enter_async_context(start(each)) for each in request.prompts]
         header = {"id": completion_id, "created": int(time.time()), "model": served.name}
-        completion = _Completion(header, request, streams, make_choices(streams))
+        completion = _Completion(header, request, streams, make_renderer(streams))
         if request.fields.stream:
             return await completion.reply_streamed(http_request)
         return await completion.reply_whole()
@@ -66,42 +66,42 @@ class _Completion:
         header: Json,
         request: CompletionRequest,
         streams: list[Stream],
-        choices: Choices,
+        renderer: Renderer,
     ) -> None:
         self._header = header
         self._request = request
         self._streams = streams
-        self._choices = choices
+        self._renderer = renderer
 
     async def reply_whole(self) -> web.Response:
-        pieces: defaultdict[int, list[Piece]] = defaultdict(list)
+        pieces: defaultdict[int, list[ChunkChoice]] = defaultdict(list)
 
-        async def keep(piece: Piece, _: Stream) -> None:
+        async def keep(piece: ChunkChoice, _: Stream) -> None:
             pieces[piece.index].append(piece)
 
         await self._run(keep)
         return json_response(
             {
                 **self._header,
-                "object": self._choices.whole_object,
-                "choices": [self._choices.joined(pieces[index]) for index in sorted(pieces)],
+                "object": self._renderer.whole_object,
+                "choices": [self._renderer.joined(pieces[index]) for index in sorted(pieces)],
                 "usage": _usage(self._streams),
-                **self._choices.about_prompt(),
+                **self._renderer.about_prompt(),
             }
         )
 
     async def reply_streamed(self, http_request: web.Request) -> EventStream:
         events = EventStream()
-        header = {**self._header, "object": self._choices.chunk_object}
+        header = {**self._header, "object": self._renderer.chunk_object}
         options = self._request.fields.stream_options
         is_first = True
 
-        async def send(piece: Piece, stream: Stream) -> None:
+        async def send(piece: ChunkChoice, stream: Stream) -> None:
             nonlocal is_first
             chunk = {**header, "choices": [piece]}
             if is_first:
                 is_first = False
-                chunk |= self._choices.about_prompt()
+                chunk |= self._renderer.about_prompt()
             if options.continuous_usage_stats:
                 chunk["usage"] = _usage([stream])
             await events.send(chunk)
@@ -121,12 +121,12 @@ class _Completion:
             await events.send_done()
         return events
 
-    async def _run(self, deliver: Callable[[Piece, Stream], Awaitable[None]]) -> None:
+    async def _run(self, deliver: Callable[[ChunkChoice, Stream], Awaitable[None]]) -> None:
         """Deliver the pieces of all choices as they come. The first failure ends them all."""
 
         async def follow(stream: Stream, first_index: int) -> None:
             async for delta in stream:
-                for piece in self._choices.render(first_index + delta.index, delta):
+                for piece in self._renderer.render(first_index + delta.index, delta):
                     await deliver(piece, stream)
 
         try:

@@ -12,7 +12,7 @@ Send = Callable[[Json], Awaitable[None]]
 """It may add fields to the event, which is its own."""
 
 _EVENTS_PER_TURN = 64
-"""A long backlog is sent in runs of this many, so that other streams keep their pace."""
+"""A long backlog is sent in runs of this many, so that other streams are not held up."""
 
 _CONTENT_EVENTS = {
     "assistant": "response.output_text",

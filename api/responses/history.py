@@ -20,20 +20,20 @@ class Turn:
 
     def __init__(
         self,
-        past: "Past",
+        history: "History",
         output: list[Item] | None,
         prompt_ids: list[int],
         output_ids: list[int],
     ) -> None:
         """`output` is None for a reply that was never turned into text."""
-        self.parent = past.parent
+        self.parent = history.parent
         self.holders = 0
         """Stored responses and counted turns that keep this one alive. The store's to change."""
-        self._heard = None if past.heard is None else encode(past.heard)
-        self._input = encode(past.input)
+        self._heard = None if history.heard is None else encode(history.heard)
+        self._input = encode(history.input)
         self._output = None if output is None else encode(output)
         self._unspoken_ids = array("i", output_ids) if output is None else ()
-        self._edit = TokenEdit.between(past.token_ids, array("i", prompt_ids + output_ids))
+        self._edit = TokenEdit.between(history.token_ids, array("i", prompt_ids + output_ids))
         held = (self._heard, self._input, self._output, self._unspoken_ids, self._edit.new)
         self.own_bytes = _TURN_OVERHEAD_BYTES + sum(map(getsizeof, held))
         self.chain_bytes: int = self.own_bytes + (self.parent.chain_bytes if self.parent else 0)
@@ -68,7 +68,7 @@ class Turn:
         return items
 
 
-class Past:
+class History:
     """All that comes before a response's output."""
 
     def __init__(

@@ -10,7 +10,7 @@ from headrace import Chat, InvalidRequest, SamplingParams
 from headrace.api.chat_fields import template_kwargs
 from headrace.api.errors import under_wire_names
 from headrace.api.formats import format_fields, schema_holder
-from headrace.api.responses.history import Past
+from headrace.api.responses.history import History
 from headrace.api.responses.items import Item, to_messages
 from headrace.api.responses.tools import Tools, read_tools
 from headrace.api.sampling import sampling_params, sampling_wire_names
@@ -120,10 +120,10 @@ class ResponseRequest:
             "text": {"format": _repeated_format(fields.text.format or {})},
         }
 
-    def chat(self, past: Past) -> Chat:
+    def chat(self, history: History) -> Chat:
         fields = self.fields
         first = [Item("system", fields.instructions)] if fields.instructions else []
-        if not (messages := to_messages(first + past.items)):
+        if not (messages := to_messages(first + history.items)):
             message = "input is missing or empty: give text, messages or a prompt"
             raise InvalidRequest(message, "input")
         return Chat(
@@ -135,7 +135,7 @@ class ResponseRequest:
                 fields.reasoning.effort or None, fields.chat_template_kwargs
             ),
             truncate=fields.truncation == "auto",
-            earlier_token_ids=past.token_ids.tolist(),
+            earlier_token_ids=history.token_ids.tolist(),
         )
 
 

@@ -8,7 +8,7 @@ import anyio
 from headrace import Stream, Usage
 from headrace.api.errors import ApiError, report, under_wire_names
 from headrace.api.responses.events import Send, events_of
-from headrace.api.responses.history import Past, Turn
+from headrace.api.responses.history import History, Turn
 from headrace.api.responses.items import read_input
 from headrace.api.responses.request import ResponseRequest, parse_response_request
 from headrace.api.responses.response import Response, Status
@@ -86,8 +86,8 @@ class ResponseRun:
         events: Iterator[Json | None],
         send: Send | None,
     ) -> None:
-        past = self._past(request, parent)
-        prompt = request.chat(past) if request.prompt is None else request.prompt
+        history = self._history(request, parent)
+        prompt = request.chat(history) if request.prompt is None else request.prompt
         window = request.fields.window
         with under_wire_names(request.wire_names):
             async with self._served.stream(
@@ -95,7 +95,7 @@ class ResponseRun:
             ) as stream:
                 self._stream = stream
                 self._open(request, response)
-                end = partial(self._end, request, past, stream, response)
+                end = partial(self._end, request, history, stream, response)
                 if self._cancelled:
                     stream.abort()
                 try:
@@ -152,7 +152,7 @@ class ResponseRun:
             self.on_accepted(response)
 
     def _end(
-        self, request: ResponseRequest, past: Past, stream: Stream, response: Response
+        self, request: ResponseRequest, history: History, stream: Stream, response: Response
     ) -> None:
         if response.status != "in_progress":
             return
@@ -165,7 +165,7 @@ class ResponseRun:
         if request.prompt is None:
             has_text = request.params.detokenize or not self._output_ids
             output = response.output_as_input() if has_text else None
-            response.turn = Turn(past, output, stream.prompt_token_ids, self._output_ids)
+            response.turn = Turn(history, output, stream.prompt_token_ids, self._output_ids)
         self._keep(response)
 
     def _keep(self, response: Response) -> None:
@@ -182,7 +182,7 @@ class ResponseRun:
             parent.control.cancel()
         return parent
 
-    def _past(self, request: ResponseRequest, parent: Response | None) -> Past:
+    def _history(self, request: ResponseRequest, parent: Response | None) -> History:
         if parent and not parent.turn:
             raise _no_parent("a response to a raw prompt, or one that never ran")
         fields = request.fields
@@ -190,7 +190,7 @@ class ResponseRun:
             [] if fields.input is None else fields.input,
             lambda item_id: self._store.get_item(item_id, self._scope),
         )
-        return Past(parent.turn if parent else None, given, fields.keep_chars, self._decode)
+        return History(parent.turn if parent else None, given, fields.keep_chars, self._decode)
 
     def _decode(self, token_ids: list[int]) -> str:
         tokenizer = self._served.tokenizer

@@ -16,7 +16,7 @@ from headrace.api.responses.store import Scope
 from headrace.api.wire import Json, encode
 
 _MESSAGES_PER_TURN = 64
-"""Receiving does not yield while messages are buffered, and other streams must keep their pace."""
+"""Receiving does not yield while messages are buffered, and other streams must not be held up."""
 
 
 async def serve_websocket(service: Service, request: web.Request) -> web.WebSocketResponse:

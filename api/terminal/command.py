@@ -11,8 +11,8 @@ from contextlib import suppress
 import anyio
 
 from headrace.api.access import add_key_flag
-from headrace.api.terminal.conversation import ChatError, Conversation
 from headrace.api.terminal.screen import Screen
+from headrace.api.terminal.session import ChatError, ChatSession
 
 
 def add_chat_flags(command: argparse.ArgumentParser) -> None:
@@ -46,9 +46,9 @@ def chat(flags: argparse.Namespace) -> int:
         "truncation": "auto",
     }
     screen = Screen()
-    conversation = Conversation(flags.url, settings, screen, flags.api_key)
+    session = ChatSession(flags.url, settings, screen, flags.api_key)
     try:
-        model = anyio.run(conversation.model_name)
+        model = anyio.run(session.model_name)
     except ChatError as error:
         screen.note(f"error: {error}")
         return 1
@@ -56,7 +56,7 @@ def chat(flags: argparse.Namespace) -> int:
         return 128 + signal.SIGINT
     _prepare_streams()
     screen.note(f"Talking to {model}. Ctrl-C interrupts a reply, Ctrl-D leaves.")
-    return _talk(conversation, screen)
+    return _talk(session, screen)
 
 
 def _prepare_streams() -> None:
@@ -69,7 +69,7 @@ def _prepare_streams() -> None:
             importlib.import_module("readline")
 
 
-def _talk(conversation: Conversation, screen: Screen) -> int:
+def _talk(session: ChatSession, screen: Screen) -> int:
     # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     exit_code = 0
@@ -77,7 +77,7 @@ def _talk(conversation: Conversation, screen: Screen) -> int:
     while True:
         try:
             if (line := input(prompt)).strip():
-                exit_code |= anyio.run(_take_turn, conversation, screen, line)
+                exit_code |= anyio.run(_take_turn, session, screen, line)
         except KeyboardInterrupt:
             screen.note("\n[Ctrl-D leaves]")
         except EOFError:
@@ -86,12 +86,12 @@ def _talk(conversation: Conversation, screen: Screen) -> int:
             return exit_code
 
 
-async def _take_turn(conversation: Conversation, screen: Screen, line: str) -> int:
+async def _take_turn(session: ChatSession, screen: Screen, line: str) -> int:
     exit_code = 0
 
     async def watch() -> None:
         await anext(interrupts)
-        await conversation.interrupt()
+        await session.interrupt()
         # A second one is for a server that does not answer the first.
         await anext(interrupts)
         screen.note("[abandoned]")
@@ -101,7 +101,7 @@ async def _take_turn(conversation: Conversation, screen: Screen, line: str) -> i
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch)
             try:
-                await conversation.say(line)
+                await session.say(line)
             except ChatError as error:
                 screen.note(f"error: {error}")
                 exit_code = 1

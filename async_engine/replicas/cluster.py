@@ -12,7 +12,7 @@ from headrace.errors import LoadError
 from headrace.options import EngineKeywords
 from headrace.replicas import local_ray
 from headrace.replicas.deployment import Replica, ServeChannel
-from headrace.replicas.placement import Share, options_for, share_of
+from headrace.replicas.placement import Resources, options_for, resources_for
 
 # A replica has two calls open, its feed and a batch of commands, however many streams it runs.
 # So this limit, 5 by default, never limits a batch.
@@ -62,29 +62,33 @@ class Cluster:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores = [int(node.get("CPU", 0)) for node in nodes] if self._address else [usable_cores()]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        share = share_of(replicas, options, cores, gpus, can_grow=bool(self._address))
+        resources = resources_for(replicas, options, cores, gpus, can_grow=bool(self._address))
         name = f"headrace-{secrets.token_hex(4)}"
         if self._address:
-            log.info("waiting for Ray", name=name, cores_each=share.cores, gpus_each=share.gpus)
+            log.info(
+                "waiting for Ray", name=name, cores_each=resources.cores, gpus_each=resources.gpus
+            )
         # An application for each replica, since a handle cannot name one replica among several.
         self._applications = [f"{name}-{number}" for number in range(replicas)]
         targets = [
-            serve.RunTarget(self._bind(model, options_for(n, share, options), share), app, None)
+            serve.RunTarget(
+                self._bind(model, options_for(n, resources, options), resources), app, None
+            )
             for n, app in enumerate(self._applications)
         ]
         return [ServeChannel(handle) for handle in serve.run_many(targets)]
 
-    def _bind(self, model: str, options: EngineKeywords, share: Share) -> serve.Application:
+    def _bind(self, model: str, options: EngineKeywords, resources: Resources) -> serve.Application:
         environment = {
-            "OMP_NUM_THREADS": str(share.cores),
-            # A second thread would only add a hand-over to every batch.
+            "OMP_NUM_THREADS": str(resources.cores),
+            # A second thread would only add a hand-over to every update.
             "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
         }
         deployment = serve.deployment(
             Replica,
             ray_actor_options={
-                "num_cpus": share.cores if self._address else 0,
-                "num_gpus": share.gpus,
+                "num_cpus": resources.cores if self._address else 0,
+                "num_gpus": resources.gpus,
                 "runtime_env": {"env_vars": environment},
             },
             max_ongoing_requests=_MAX_CALLS,

@@ -16,8 +16,8 @@ from headrace.errors import EngineError
 from headrace.interface import Engine
 from headrace.options import EngineKeywords
 from headrace.replicas import local_ray
-from headrace.replicas.host import Host
 from headrace.replicas.messages import Command
+from headrace.replicas.worker import Worker
 
 
 class Replica:
@@ -28,24 +28,24 @@ class Replica:
             local_ray.keep_replica_on_loopback()
         # Loading waits for the feed: a constructor's error would be retried and buried in logs.
         self._open_engine = partial(_open_engine, model, options)
-        self._hosts: dict[str, Host] = {}
+        self._workers: dict[str, Worker] = {}
         self._is_spent = False
 
     async def feed(self, feed_id: str) -> AsyncIterator[bytes]:
-        if self._hosts:
+        if self._workers:
             raise EngineError("this replica is about to be replaced")
-        self._hosts[feed_id] = host = Host(self._open_engine)
+        self._workers[feed_id] = worker = Worker(self._open_engine)
         try:
-            async with aclosing(host.feed()) as batches:
-                async for batch in batches:
-                    yield batch
+            async with aclosing(worker.feed()) as updates:
+                async for update in updates:
+                    yield update
         finally:
             self._is_spent = True
 
     async def obey(self, feed_id: str, commands: list[Command]) -> None:
         # Serve hands a call that a dead replica never took to its successor.
-        if host := self._hosts.get(feed_id):
-            host.obey(commands)
+        if worker := self._workers.get(feed_id):
+            worker.obey(commands)
 
     async def check_health(self) -> None:
         if self._is_spent:
@@ -61,12 +61,12 @@ class ServeChannel:
         self._feed_id = secrets.token_hex(8)
         with _in_one_line():
             # One call for the replica's whole life, so that its death is noticed at once.
-            batches: Any = self._handle.options(stream=True).feed.remote(self._feed_id)
+            updates: Any = self._handle.options(stream=True).feed.remote(self._feed_id)
             try:
-                async for batch in batches:
-                    yield batch
+                async for update in updates:
+                    yield update
             finally:
-                batches.cancel()
+                updates.cancel()
 
     async def send(self, commands: list[Command]) -> None:
         with _in_one_line():

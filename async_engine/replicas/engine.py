@@ -19,7 +19,7 @@ from headrace.errors import EngineError, InvalidRequest, LoadError, OverloadedEr
 from headrace.interface import Engine, Stream
 from headrace.replicas.link import Channel, Link
 from headrace.replicas.messages import Loaded, Stop
-from headrace.replicas.routing import Wish, choose, token_marks, wish_of
+from headrace.replicas.routing import RequestHashes, choose, hashes_of, token_hashes
 from headrace.replicas.stream import RemoteStream
 from headrace.replicas.totals import counts_alone, emptied, summed
 from headrace.sampler.params import SamplingParams
@@ -119,10 +119,10 @@ class ReplicatedEngine(Engine):
         self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
     ) -> AsyncIterator[Stream]:
         params = SamplingParams() if params is None else params
-        request, wish = _packed(prompt, params, window), wish_of(prompt, params.cache_salt)
+        request, hashes = _packed(prompt, params, window), hashes_of(prompt, params.cache_salt)
         full: list[Link] = []
         while True:
-            link = self._choose(wish, full)
+            link = self._choose(hashes, full)
             with link.stream(request, params.n) as stream:
                 try:
                     await stream.wait_opened()
@@ -135,15 +135,15 @@ class ReplicatedEngine(Engine):
                 yield stream
                 return
 
-    def _choose(self, wish: Wish, full: list[Link]) -> Link:
+    def _choose(self, hashes: RequestHashes, full: list[Link]) -> Link:
         if self._is_closing:
             raise EngineError("the engine is closed")
         numbers = {link: number for number, link in self._live.items() if link not in full}
         if not numbers:
             raise EngineError("no replica is running: try again once one has been replaced")
-        link = choose(list(numbers), wish)
+        link = choose(list(numbers), hashes)
         # Now, so that requests that arrive together with one prefix compute it once.
-        link.prefixes.remember(wish.prompt)
+        link.prefixes.remember(hashes.prompt)
         self._live[numbers[link]] = self._live.pop(numbers[link])
         return link
 
@@ -201,4 +201,4 @@ def _packed(prompt: Prompt, params: SamplingParams, window: int | None) -> bytes
 
 
 def _remember(link: Link, stream: RemoteStream, salt: str | None, output: list[int]) -> None:
-    link.prefixes.remember(token_marks(stream.prompt_token_ids + output, salt))
+    link.prefixes.remember(token_hashes(stream.prompt_token_ids + output, salt))

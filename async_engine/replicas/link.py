@@ -1,4 +1,4 @@
-"""The server's end of one replica's life: commands out, batches in."""
+"""The server's end of one replica's life: commands out, updates in."""
 
 import asyncio
 import itertools
@@ -9,7 +9,7 @@ from typing import Protocol
 import anyio
 
 from headrace.errors import EngineError
-from headrace.replicas.messages import Batch, Command, Loaded, Open
+from headrace.replicas.messages import Command, Loaded, Open, Update
 from headrace.replicas.routing import Prefixes
 from headrace.replicas.stream import RemoteStream
 from headrace.stats import Stats
@@ -19,7 +19,7 @@ class Channel(Protocol):
     """Reaches one replica, and after its death the one that replaces it."""
 
     def feed(self) -> AsyncIterator[bytes]:
-        """Have the replica load its engine, and give its batches."""
+        """Have the replica load its engine, and give its updates."""
 
     async def send(self, commands: list[Command]) -> None:
         """To the replica of the latest feed, and never to its successor."""
@@ -44,7 +44,7 @@ class Link:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._send_commands)
                 async for data in self._channel.feed():
-                    self._accept(Batch.from_bytes(data), on_loaded)
+                    self._accept(Update.from_bytes(data), on_loaded)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             return group.exceptions[0]
@@ -79,20 +79,20 @@ class Link:
             commands, self._commands = self._commands, []
             await self._channel.send(commands)
 
-    def _accept(self, batch: Batch, on_loaded: Callable[[], None]) -> None:
-        self.stats = batch.stats or self.stats
-        if batch.loaded and batch.stats:
-            self.loaded, self.prefixes = batch.loaded, Prefixes(batch.stats.total_blocks)
+    def _accept(self, update: Update, on_loaded: Callable[[], None]) -> None:
+        self.stats = update.stats or self.stats
+        if update.loaded and update.stats:
+            self.loaded, self.prefixes = update.loaded, Prefixes(update.stats.total_blocks)
             on_loaded()
-        # A stream may have been left while its news were on their way.
-        for key, token_ids in batch.opened.items():
+        # A stream may have been left while its output was on its way.
+        for key, token_ids in update.opened.items():
             if stream := self._streams.get(key):
                 stream.open(token_ids)
-        for arrival in batch.deltas:
+        for arrival in update.deltas:
             if stream := self._streams.get(arrival.stream):
                 stream.accept(arrival)
-        for key, error in batch.errors.items():
+        for key, error in update.errors.items():
             if stream := self._streams.get(key):
                 stream.fail(error)
-        if batch.failure:
-            raise batch.failure
+        if update.failure:
+            raise update.failure

@@ -45,7 +45,7 @@ def start(**logging: Any) -> None:
         num_cpus=0,
         # On finding a TPU, Ray asks the metadata server about it.
         resources={"TPU": 0},
-        # Batches are small. The default is 30% of the machine's memory.
+        # Updates are small. The default is 30% of the machine's memory.
         object_store_memory=256 << 20,
         **logging,
     )

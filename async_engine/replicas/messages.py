@@ -13,7 +13,7 @@ from headrace.stats import Stats
 class Open:
     stream: int
     request: bytes
-    """Prompt, params and window. Pickled alone, so that a bad one cannot spoil its batch."""
+    """Prompt, params and window. Pickled alone, so that a bad one cannot spoil the others."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +69,8 @@ class StreamDelta(msgspec.Struct, array_like=True, gc=False):
 
 
 @dataclass(slots=True)
-class Batch:
-    """All that has happened on a replica since the batch before, in the order of the fields."""
+class Update:
+    """All that has happened on a replica since the update before, in the order of the fields."""
 
     stats: Stats | None = None
     loaded: Loaded | None = None
@@ -89,9 +89,9 @@ class Batch:
         )
 
     @staticmethod
-    def from_bytes(data: bytes) -> "Batch":
+    def from_bytes(data: bytes) -> "Update":
         stats, loaded, opened, deltas, errors, failure = pickle.loads(data)
-        return Batch(stats, loaded, opened, _DELTAS.decode(deltas), errors, failure)
+        return Update(stats, loaded, opened, _DELTAS.decode(deltas), errors, failure)
 
 
 _DELTAS = msgspec.msgpack.Decoder(list[StreamDelta])

@@ -12,55 +12,55 @@ from headrace.chat.prompt import Chat, as_chat
 
 _BLOCK_CHARACTERS = 4 * BLOCK_SIZE
 # This bounds the time that a huge prompt takes from the event loop.
-_MAX_MARKS = 8192
+_MAX_HASHED_BLOCKS = 8192
 _MAX_REMEMBERED = 1 << 17
 # For a shared prefix, a replica may be busier than the idlest by two sequences or a quarter.
 _SLACK_SEQUENCES, _SLACK_SHARE = 2, 0.25
 
-Marks = list[int]
+BlockHashes = list[int]
 """A hash for each block of a prompt, which stands for all before it too."""
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
-    """What a request would like to find in a cache."""
+class RequestHashes:
+    """The prefixes that a request could reuse from a replica's cache."""
 
-    prompt: Marks
-    conversation: Marks
+    prompt: BlockHashes
+    conversation: BlockHashes
     """Of `Chat.earlier_token_ids`."""
 
 
-class Prefixes:
+class PrefixIndex:
     """What a replica was given lately, and so probably still has in its cache."""
 
     def __init__(self, blocks: int) -> None:
         # A request is remembered twice: as it was given, and as token ids.
         self._capacity = min(2 * blocks, _MAX_REMEMBERED)
-        self._marks: OrderedDict[int, None] = OrderedDict()
+        self._hashes: OrderedDict[int, None] = OrderedDict()
 
-    def remember(self, marks: Marks) -> None:
+    def remember(self, hashes: BlockHashes) -> None:
         # Backwards, so that a prompt is forgotten from its end and what is left is a prefix.
-        for mark in reversed(marks):
-            self._marks[mark] = None
-            self._marks.move_to_end(mark)
-        while len(self._marks) > self._capacity:
-            self._marks.popitem(last=False)
+        for block_hash in reversed(hashes):
+            self._hashes[block_hash] = None
+            self._hashes.move_to_end(block_hash)
+        while len(self._hashes) > self._capacity:
+            self._hashes.popitem(last=False)
 
-    def match(self, marks: Marks) -> int:
-        return bisect_left(marks, True, key=lambda mark: mark not in self._marks)
+    def match(self, hashes: BlockHashes) -> int:
+        return bisect_left(hashes, True, key=lambda block_hash: block_hash not in self._hashes)
 
 
 class Candidate(Protocol):
     load: int
-    prefixes: Prefixes
+    prefixes: PrefixIndex
 
 
 _C = TypeVar("_C", bound=Candidate)
 
 
-def choose(replicas: Sequence[_C], wish: Wish) -> _C:
+def choose(replicas: Sequence[_C], hashes: RequestHashes) -> _C:
     """Among equals, the first."""
-    if turns := wish.conversation:
+    if turns := hashes.conversation:
         holders = [each for each in replicas if each.prefixes.match(turns) == len(turns)]
         if holders:
             return min(holders, key=lambda each: each.load)
@@ -68,24 +68,24 @@ def choose(replicas: Sequence[_C], wish: Wish) -> _C:
     limit = least + max(_SLACK_SEQUENCES, least * _SLACK_SHARE)
     return min(
         (each for each in replicas if each.load <= limit),
-        key=lambda each: (-each.prefixes.match(wish.prompt), each.load),
+        key=lambda each: (-each.prefixes.match(hashes.prompt), each.load),
     )
 
 
-def wish_of(prompt: object, salt: str | None) -> Wish:
+def hashes_of(prompt: object, salt: str | None) -> RequestHashes:
     """Nothing is tokenized here, and nothing refused: both are the replica's work."""
     try:
         if chat := as_chat(prompt):
-            earlier = token_marks(chat.earlier_token_ids, salt)
-            return Wish(_chained(_chat_blocks(chat), salt), earlier)
+            earlier = token_hashes(chat.earlier_token_ids, salt)
+            return RequestHashes(_chained(_chat_blocks(chat), salt), earlier)
         if isinstance(prompt, str):
-            return Wish(_chained(_whole_blocks(prompt, _BLOCK_CHARACTERS), salt), [])
-        return Wish(token_marks(prompt, salt) if isinstance(prompt, Sequence) else [], [])
+            return RequestHashes(_chained(_whole_blocks(prompt, _BLOCK_CHARACTERS), salt), [])
+        return RequestHashes(token_hashes(prompt, salt) if isinstance(prompt, Sequence) else [], [])
     except (TypeError, RecursionError):
-        return Wish([], [])
+        return RequestHashes([], [])
 
 
-def token_marks(token_ids: Sequence[int], salt: str | None) -> Marks:
+def token_hashes(token_ids: Sequence[int], salt: str | None) -> BlockHashes:
     return _chained(_whole_blocks(tuple(token_ids), BLOCK_SIZE), salt)
 
 
@@ -101,6 +101,8 @@ def _chat_blocks(chat: Chat) -> Iterator[object]:
             yield text[start : start + _BLOCK_CHARACTERS]
 
 
-def _chained(blocks: Iterable[object], salt: str | None) -> Marks:
-    first = islice(blocks, _MAX_MARKS)
-    return list(accumulate(first, lambda mark, block: hash((mark, block)), initial=hash(salt)))[1:]
+def _chained(blocks: Iterable[object], salt: str | None) -> BlockHashes:
+    first = islice(blocks, _MAX_HASHED_BLOCKS)
+    return list(accumulate(first, lambda before, block: hash((before, block)), initial=hash(salt)))[
+        1:
+    ]

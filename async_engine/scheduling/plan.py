@@ -11,8 +11,8 @@ from headrace.scheduling.step import FED_BACK, End, Span, Step, StepOutput
 _NO_ROWS = range(0)
 
 
-class Share(NamedTuple):
-    """One seat's part of a step."""
+class PlannedSpan(NamedTuple):
+    """One seat's part of a step, as the scheduler remembers it until the results come."""
 
     seat: Seat
     end: int
@@ -25,7 +25,7 @@ class Share(NamedTuple):
 
 class Plan:
     def __init__(self, max_tokens: int, max_rows: int, prefill_tokens: int) -> None:
-        self.shares: list[Share] = []
+        self.planned_spans: list[PlannedSpan] = []
         self.prefill_tokens = prefill_tokens
         """What is left for seats that have more than one token to compute."""
         self.room = min(max_tokens, max_rows)
@@ -66,7 +66,7 @@ class Plan:
                 self._logit_tokens.append(first_token + count - 1 + ahead)
                 rows.append(Row(seat.slot, end + ahead, DRAW, sequence.logprobs, too_short))
             seat.draws_in_flight += 1
-        self.shares.append(Share(seat, end, scored_rows, drawn_row, draft))
+        self.planned_spans.append(PlannedSpan(seat, end, scored_rows, drawn_row, draft))
 
         if not seat.set_up:
             self._setups.append(_setup_for(seat))
@@ -96,9 +96,9 @@ class Plan:
         return range(first_row, len(self._rows))
 
 
-def settle(share: Share, samples: Samples) -> list[StepOutput]:
-    """Apply a step's results to the share's sequence, and say what it gained."""
-    seat, computed, scored_rows, row, draft = share
+def settle(planned: PlannedSpan, samples: Samples) -> list[StepOutput]:
+    """Apply a step's results to the span's sequence, and say what it gained."""
+    seat, computed, scored_rows, row, draft = planned
     sequence = seat.sequence
     prompt_scores: tuple[Scores, ...] = ()
     if scored_rows:

@@ -12,7 +12,7 @@ from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
 from headrace.sampler.params import MAX_CHOICES
 from headrace.sampler.rows import Samples
 from headrace.scheduling.drafter import MOST_DRAFTED
-from headrace.scheduling.plan import Plan, Share, settle
+from headrace.scheduling.plan import Plan, PlannedSpan, settle
 from headrace.scheduling.sequence import Seat, TokenSequence
 from headrace.scheduling.step import Step, StepOutput
 
@@ -42,7 +42,7 @@ class Scheduler:
         self._speculate = speculate
         self._drafts_in_flight = False
         self._capacity = capacity
-        self._in_flight: deque[list[Share]] = deque()
+        self._in_flight: deque[list[PlannedSpan]] = deque()
         self._seats_draining = 0
         self._pool_is_full = False
 
@@ -90,28 +90,28 @@ class Scheduler:
                 plan.add(seat, unplanned)
         if not self._pool_is_full:
             self._admit(plan)
-        if not plan.shares:
+        if not plan.planned_spans:
             return None
-        self._in_flight.append(plan.shares)
+        self._in_flight.append(plan.planned_spans)
         return plan.step()
 
     def commit(self, samples: Samples) -> list[StepOutput]:
         """Take in the results of the oldest step in flight."""
         outputs = []
         self._drafts_in_flight = False
-        for share in self._in_flight.popleft():
-            seat = share.seat
+        for planned in self._in_flight.popleft():
+            seat = planned.seat
             seat.steps_in_flight -= 1
             if seat.vacated:
                 if not seat.steps_in_flight:
                     self._seats_draining -= 1
                     self._release(seat)
                 continue
-            gained = settle(share, samples)
+            gained = settle(planned, samples)
             outputs += gained
-            accepted = len(gained) - 1 if share.draft else 0
+            accepted = len(gained) - 1 if planned.draft else 0
             self.accepted_tokens += accepted
-            while seat.indexed_blocks < (share.end + accepted) // BLOCK_SIZE:
+            while seat.indexed_blocks < (planned.end + accepted) // BLOCK_SIZE:
                 block = seat.indexed_blocks
                 self.pool.index(seat.blocks[block], seat.sequence.hashes[block])
                 seat.indexed_blocks += 1

@@ -11,7 +11,7 @@ from headrace.load_tests.exchange import BenchError
 from headrace.load_tests.soak.crowd import Crowd
 from headrace.load_tests.soak.memory import memory_faults
 from headrace.load_tests.soak.server import LAUNCHER, WatchedServer, watched_server
-from headrace.load_tests.soak.sockets import LEAST_SHARE, Sizes, share_kept
+from headrace.load_tests.soak.sockets import LEAST_SHARE, SocketLoad, share_kept
 
 _LONGEST_MINUTES = 24 * 60
 _OPEN_FILES = 4096
@@ -66,7 +66,7 @@ async def _crowd(server: WatchedServer, flags: argparse.Namespace) -> list[str]:
 
 
 async def _sockets(server: WatchedServer) -> list[str]:
-    share = await share_kept(server, Sizes())
+    share = await share_kept(server, SocketLoad())
     print(f"median share of the rate kept: {share:.1%}")
     return (
         [] if share >= LEAST_SHARE else [f"the others kept under {LEAST_SHARE:.0%} of their rate"]

@@ -20,14 +20,14 @@ PATIENCE_SECONDS = 180
 
 
 @dataclass(frozen=True, slots=True)
-class Sizes:
+class SocketLoad:
     sockets: int = 1000
     stalled: int = 100
     tokens: int = 200
     pairs: int = 3
 
 
-async def share_kept(server: WatchedServer, sizes: Sizes) -> float:
+async def share_kept(server: WatchedServer, sizes: SocketLoad) -> float:
     """The others' rate with stalled readers over their rate with none. Any loss raises."""
     others, shares = sizes.sockets - sizes.stalled, []
     connector = aiohttp.TCPConnector(limit=0)

@@ -14,7 +14,7 @@ import anyio
 from headrace.backends.host import usable_cores
 from headrace.load_tests.exchange import BenchError
 from headrace.load_tests.flags import count
-from headrace.load_tests.suite.bench import Bench, Row
+from headrace.load_tests.suite.bench import Bench, TableRow
 from headrace.load_tests.suite.conversation import conversation
 from headrace.load_tests.suite.footprint import footprint, perplexity
 from headrace.load_tests.suite.host import host
@@ -24,7 +24,7 @@ from headrace.load_tests.suite.speculation import speculation
 from headrace.load_tests.suite.stutter import stutter
 from headrace.load_tests.suite.workloads import int8, workloads
 
-Part = Callable[[Bench], AsyncIterator[Row]]
+Part = Callable[[Bench], AsyncIterator[TableRow]]
 _ORDER = (
     workloads,
     int8,
@@ -45,7 +45,12 @@ async def run_suite(flags: argparse.Namespace) -> int:
     """A part that fails says why, and the others still run."""
     scale = "quick scale, not for quoting" if flags.quick else f"median of {flags.repeats}"
     print(f"{flags.model} on {_processor()}; device {flags.device}; {scale}\n")
-    print(Row("figure", "measured", "against", "ratio"), Row(*["---"] * 4), sep="\n", flush=True)
+    print(
+        TableRow("figure", "measured", "against", "ratio"),
+        TableRow(*["---"] * 4),
+        sep="\n",
+        flush=True,
+    )
     exit_code = 0
     async with contextlib.AsyncExitStack() as stack:
         bench = Bench(

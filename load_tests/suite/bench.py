@@ -9,7 +9,7 @@ from random import Random
 
 import anyio
 
-from headrace.load_tests.exchange import BenchError, Conversation, Exchange, Turn
+from headrace.load_tests.exchange import BenchError, Exchange, UserTurn, UserTurns
 from headrace.load_tests.generator import Load, Run, perform, run_load
 from headrace.load_tests.prompts import Shape, made_up
 from headrace.load_tests.suite.server import Server, running_server
@@ -25,7 +25,7 @@ Measure = Callable[[], Awaitable[float]]
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TableRow:
     figure: str
     measured: str
     against: str = ""
@@ -62,19 +62,19 @@ class Bench:
 
     async def compare(
         self, figure: str, unit: str, ours: Measure, name: str, other: Measure
-    ) -> Row:
+    ) -> TableRow:
         """The two take turns, and the pair with the median ratio is the one shown."""
         pairs = [(await ours(), await other()) for _ in range(self.repeats)]
         return ratio_row(figure, unit, name, pairs)
 
 
-def ratio_row(figure: str, unit: str, name: str, pairs: Sequence[tuple[float, float]]) -> Row:
+def ratio_row(figure: str, unit: str, name: str, pairs: Sequence[tuple[float, float]]) -> TableRow:
     first, second = sorted(pairs, key=lambda pair: pair[0] / pair[1])[(len(pairs) - 1) // 2]
     ratio = f"{first / second:.2f} \N{MULTIPLICATION SIGN}"
-    return Row(figure, f"{first:,.1f} {unit}", f"{name}: {second:,.1f}", ratio)
+    return TableRow(figure, f"{first:,.1f} {unit}", f"{name}: {second:,.1f}", ratio)
 
 
-def random_ids(prompt_tokens: int, output_tokens: int, **fields: object) -> Iterator[Conversation]:
+def random_ids(prompt_tokens: int, output_tokens: int, **fields: object) -> Iterator[UserTurns]:
     shape = Shape(
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -85,7 +85,7 @@ def random_ids(prompt_tokens: int, output_tokens: int, **fields: object) -> Iter
 
 
 async def run_exactly(
-    target: Target, conversations: Iterator[Conversation], count: int, streams: int
+    target: Target, conversations: Iterator[UserTurns], count: int, streams: int
 ) -> Run:
     load = Load(conversations=count, concurrency=streams, request_seconds=REQUEST_SECONDS)
     run = await run_load(target, conversations, load)
@@ -94,7 +94,7 @@ async def run_exactly(
     return run
 
 
-async def ask(target: Target, turn: Turn, earlier: Sequence[Exchange] = ()) -> Exchange:
+async def ask(target: Target, turn: UserTurn, earlier: Sequence[Exchange] = ()) -> Exchange:
     exchange = Exchange(turn, time.monotonic(), earlier)
     await perform(target, exchange, REQUEST_SECONDS)
     _check(exchange)

@@ -8,7 +8,7 @@ from random import Random
 
 import anyio
 
-from headrace.load_tests.exchange import BenchError, Exchange, Turn
+from headrace.load_tests.exchange import BenchError, Exchange, UserTurn
 from headrace.load_tests.generator import perform
 from headrace.load_tests.prompts import Shape, made_up
 from headrace.load_tests.suite.bench import (
@@ -16,7 +16,7 @@ from headrace.load_tests.suite.bench import (
     REQUEST_SECONDS,
     SAMPLED,
     Bench,
-    Row,
+    TableRow,
     ask,
     random_ids,
     ratio_row,
@@ -47,7 +47,7 @@ _SCHEMA = {"type": "array", "items": _PERSON, "minItems": 32}
 _FORMAT = {"text": {"format": {"type": "json_schema", "name": "people", "schema": _SCHEMA}}}
 
 
-async def conversation(bench: Bench) -> AsyncIterator[Row]:
+async def conversation(bench: Bench) -> AsyncIterator[TableRow]:
     async with bench.new_server(traced=True) as server, remote(server.url, "websocket") as target:
         assert isinstance(target, WebsocketTarget)
         turns = [await _last_turn(bench, target) for _ in range(bench.repeats)]
@@ -62,7 +62,9 @@ async def conversation(bench: Bench) -> AsyncIterator[Row]:
     yield ratio_row(figure, "ms", "chained", pairs)
     steps = server.device_steps()
     begun = [sum(sent < step.started < quiet for step in steps) for sent, quiet in cancels]
-    yield Row("steps begun after a cancel is sent", f"at most {max(begun)} in {len(begun)} tries")
+    yield TableRow(
+        "steps begun after a cancel is sent", f"{max(begun)}, the most of {len(begun)} tries"
+    )
     yield schema
 
 
@@ -80,7 +82,7 @@ async def _last_turn(bench: Bench, target: Target) -> tuple[Exchange, Exchange]:
     for turn in opening:
         earlier.append(await ask(target, turn, tuple(earlier)))
     chained = await ask(target, last, earlier)
-    salted = Turn(last.prompt, last.max_tokens, GREEDY | {"cache_salt": secrets.token_hex(8)})
+    salted = UserTurn(last.prompt, last.max_tokens, GREEDY | {"cache_salt": secrets.token_hex(8)})
     cold = await ask(target, salted, earlier)
     if cold.cached_tokens or cold.prompt_tokens != chained.prompt_tokens:
         raise BenchError("the cold turn was not the same prompt with nothing cached")

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import anyio
 
-from headrace.load_tests.suite.bench import Bench, Row
+from headrace.load_tests.suite.bench import Bench, TableRow
 from headrace.load_tests.suite.workloads import CROWD
 
 IDLE_SECONDS = 5.0
@@ -19,7 +19,7 @@ os._exit(0)
 """
 
 
-async def footprint(bench: Bench) -> AsyncIterator[Row]:
+async def footprint(bench: Bench) -> AsyncIterator[TableRow]:
     # The first start also brings the files into the page cache, so it is not timed.
     async with bench.new_server() as server:
         await CROWD.run(bench, server.url)
@@ -41,15 +41,15 @@ async def footprint(bench: Bench) -> AsyncIterator[Row]:
         return time.monotonic() - started
 
     yield await bench.compare("start to ready", "s", start, "torch and the tokenizer alone", floor)
-    yield Row("resident memory after a crowd", f"{resident / 1e6:,.0f} MB")
-    yield Row(f"CPU time in {idle_seconds:g} idle seconds", f"{1e3 * idle:.0f} ms")
+    yield TableRow("resident memory after a crowd", f"{resident / 1e6:,.0f} MB")
+    yield TableRow(f"CPU time in {idle_seconds:g} idle seconds", f"{1e3 * idle:.0f} ms")
 
 
-async def perplexity(bench: Bench) -> AsyncIterator[Row]:
+async def perplexity(bench: Bench) -> AsyncIterator[TableRow]:
     from headrace.load_tests.perplexity import TEXT, compare  # It imports torch.
 
     text = TEXT.read_text(encoding="utf-8")
     exact, rounded = await compare(bench.model, text[: bench.size(len(text))])
-    yield Row(
+    yield TableRow(
         "perplexity, int8", f"{rounded:.3f}", f"bf16: {exact:.3f}", f"{rounded / exact - 1:+.2%}"
     )

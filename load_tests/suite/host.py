@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
 from headrace.load_tests.exchange import BenchError
-from headrace.load_tests.suite.bench import Bench, Row, random_ids, ratio_row, run_exactly
+from headrace.load_tests.suite.bench import Bench, TableRow, random_ids, ratio_row, run_exactly
 from headrace.load_tests.suite.server import Server
 from headrace.load_tests.targets.remote import remote
 from headrace.load_tests.trace_file import idle_share
@@ -23,7 +23,7 @@ class _Sample:
     client_us: float
 
 
-async def host(bench: Bench) -> AsyncIterator[Row]:
+async def host(bench: Bench) -> AsyncIterator[TableRow]:
     bench, repeats = replace(bench, device=f"fake:{STEP_MILLISECONDS}"), range(bench.repeats)
     async with bench.new_server(traced=True) as server:
         pairs = [
@@ -34,7 +34,7 @@ async def host(bench: Bench) -> AsyncIterator[Row]:
         without = [await _sample(bench, serial) for _ in repeats]
     with_text = [text for text, _ in pairs]
 
-    yield Row(
+    yield TableRow(
         f"device idle, {bench.size(STREAMS)} websocket streams",
         f"{_idle(server, with_text):.1%}",
         f"--no-overlap: {_idle(serial, without):.1%}",
@@ -42,7 +42,7 @@ async def host(bench: Bench) -> AsyncIterator[Row]:
     costs = [(text.server_us, ids.server_us) for text, ids in pairs]
     yield ratio_row("server CPU per token, with text", "µs", "ids only", costs)
     client_us = statistics.median(sample.client_us for sample in with_text)
-    yield Row("load generator CPU per token", f"{client_us:.1f} µs")
+    yield TableRow("load generator CPU per token", f"{client_us:.1f} µs")
     collections, samples = server.collections(), [sample for pair in pairs for sample in pair]
     for when, spans in (
         ("while all stream", [sample.steady for sample in samples]),

@@ -4,11 +4,11 @@ import gc
 import statistics
 from collections.abc import AsyncIterator
 
-from headrace.load_tests.suite.bench import Bench, Row
+from headrace.load_tests.suite.bench import Bench, TableRow
 from headrace.load_tests.suite.workloads import LONG, SOLO, warm_url
 
 
-async def limits(bench: Bench) -> AsyncIterator[Row]:
+async def limits(bench: Bench) -> AsyncIterator[TableRow]:
     from headrace.load_tests.suite import peaks  # It imports torch.
 
     gc.freeze()  # Or later parts would time this client's walks over torch's heap.
@@ -24,7 +24,7 @@ async def limits(bench: Bench) -> AsyncIterator[Row]:
         prefill_seconds += [s for each in long.exchanges if (s := each.first_token_seconds)]
 
     read = peaks.decode_bytes(config) / statistics.median(token_seconds)
-    yield Row(
+    yield TableRow(
         "solo decode, weights read",
         f"{read / 1e9:.1f} GB/s",
         f"torch's best read (sum, matrix-vector, dot): {bandwidth / 1e9:.1f}",
@@ -32,7 +32,7 @@ async def limits(bench: Bench) -> AsyncIterator[Row]:
     )
     work = peaks.prefill_multiply_adds(config, bench.size(LONG.prompt))
     rate = work / statistics.median(prefill_seconds)
-    yield Row(
+    yield TableRow(
         "long prefill, multiply-adds",
         f"{rate / 1e9:.0f} G/s",
         f"torch's best matrix product: {bf16 / 1e9:.0f} in bf16, {f32 / 1e9:.0f} in f32",

@@ -9,7 +9,7 @@ import psutil
 
 from headrace.load_tests.suite.bench import (
     Bench,
-    Row,
+    TableRow,
     random_ids,
     ratio_row,
     run_exactly,
@@ -30,7 +30,7 @@ class _Sample:
     first_token_ms: float
 
 
-async def replicas(bench: Bench) -> AsyncIterator[Row]:
+async def replicas(bench: Bench) -> AsyncIterator[TableRow]:
     bench = replace(bench, device=f"fake:{STEP_MILLISECONDS}")
     direct = await _samples(bench)
     one = await _samples(bench, "--replicas", "1")
@@ -42,7 +42,7 @@ async def replicas(bench: Bench) -> AsyncIterator[Row]:
     hop = list(zip(one, direct, strict=True))
     costs = [(a.cpu_us, b.cpu_us) for a, b in hop]
     yield ratio_row("CPU per token in all processes, one replica", "µs", "no Ray", costs)
-    yield Row("the hop's CPU per token", f"{median(a - b for a, b in costs):.1f} µs")
+    yield TableRow("the hop's CPU per token", f"{median(a - b for a, b in costs):.1f} µs")
     waits = [(a.first_token_ms, b.first_token_ms) for a, b in hop]
     yield ratio_row("time to first token, one replica", "ms", "no Ray", waits)
 

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import AsyncIterator
 from functools import partial
 
-from headrace.load_tests.exchange import BenchError, Turn
-from headrace.load_tests.suite.bench import GREEDY, Bench, Row, run_exactly, tokens_per_s
+from headrace.load_tests.exchange import BenchError, UserTurn
+from headrace.load_tests.suite.bench import GREEDY, Bench, TableRow, run_exactly, tokens_per_s
 from headrace.load_tests.suite.workloads import CROWD, warm_url
 from headrace.load_tests.targets.remote import remote
 
@@ -36,13 +36,13 @@ EDIT_PROMPT = (
 EDIT_TOKENS = 112
 
 
-async def speculation(bench: Bench) -> AsyncIterator[Row]:
+async def speculation(bench: Bench) -> AsyncIterator[TableRow]:
     urls = await warm_url(bench, "--speculate"), await warm_url(bench)
     texts: set[str] = set()
 
     async def edit(url: str) -> float:
         fields = GREEDY | {"cache_salt": secrets.token_hex(8)}
-        turn = Turn(EDIT_PROMPT, bench.size(EDIT_TOKENS), fields)
+        turn = UserTurn(EDIT_PROMPT, bench.size(EDIT_TOKENS), fields)
         async with remote(url, "completions") as target:
             run = await run_exactly(target, iter([[turn]]), 1, 1)
         texts.add(text := run.exchanges[0].text)

@@ -12,7 +12,7 @@ from headrace.load_tests.generator import perform
 from headrace.load_tests.suite.bench import (
     REQUEST_SECONDS,
     Bench,
-    Row,
+    TableRow,
     ask,
     random_ids,
     ratio_row,
@@ -26,7 +26,7 @@ from headrace.load_tests.targets.target import Target
 STREAMS, LONG_PROMPT, CALM_TOKENS = 8, 2048, 64
 
 
-async def stutter(bench: Bench) -> AsyncIterator[Row]:
+async def stutter(bench: Bench) -> AsyncIterator[TableRow]:
     async with remote(await warm_url(bench), "completions") as target:
         pairs = [await _gaps(bench, target) for _ in range(bench.repeats)]
     figure = (

@@ -8,7 +8,14 @@ from random import Random
 
 from headrace.load_tests.generator import Run
 from headrace.load_tests.prompts import Shape, made_up
-from headrace.load_tests.suite.bench import GREEDY, SAMPLED, Bench, Row, run_exactly, tokens_per_s
+from headrace.load_tests.suite.bench import (
+    GREEDY,
+    SAMPLED,
+    Bench,
+    TableRow,
+    run_exactly,
+    tokens_per_s,
+)
 from headrace.load_tests.targets.remote import remote
 
 
@@ -54,7 +61,7 @@ async def warm_url(bench: Bench, *flags: str) -> str:
     return url
 
 
-async def workloads(bench: Bench) -> AsyncIterator[Row]:
+async def workloads(bench: Bench) -> AsyncIterator[TableRow]:
     url = await warm_url(bench)
     if bench.peer:
         await _WARM_UP.run(bench, bench.peer)
@@ -65,10 +72,10 @@ async def workloads(bench: Bench) -> AsyncIterator[Row]:
             yield await bench.compare(name, "tokens/s", ours, "peer", theirs)
         else:
             rate = statistics.median([await ours() for _ in range(bench.repeats)])
-            yield Row(name, f"{rate:,.1f} tokens/s")
+            yield TableRow(name, f"{rate:,.1f} tokens/s")
 
 
-async def int8(bench: Bench) -> AsyncIterator[Row]:
+async def int8(bench: Bench) -> AsyncIterator[TableRow]:
     """A part of its own, since the peer to set beside it is one with 8-bit weights."""
     rounded = partial(SOLO.rate, bench, await warm_url(bench, "--quantization", "int8"))
     exact = partial(SOLO.rate, bench, await warm_url(bench))

@@ -9,7 +9,7 @@ import msgspec
 
 from headrace.load_tests.exchange import Exchange
 from headrace.load_tests.targets.target import RequestFailed
-from headrace.load_tests.targets.wire import Usage, error_message
+from headrace.load_tests.targets.wire import ReportedUsage, error_message
 
 # A frame may list a long prompt's ids, but a line without end must not fill the memory.
 _LONGEST_LINE = 16 * 2**20
@@ -31,7 +31,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
     object: str | None = None
 

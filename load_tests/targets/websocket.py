@@ -9,14 +9,14 @@ import msgspec
 
 from headrace.load_tests.exchange import Exchange
 from headrace.load_tests.targets.target import RequestFailed
-from headrace.load_tests.targets.wire import Usage, error_message
+from headrace.load_tests.targets.wire import ReportedUsage, error_message
 
 Socket = aiohttp.ClientWebSocketResponse
 
 
 class _Response(msgspec.Struct, gc=False):
     id: str | None = None
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 

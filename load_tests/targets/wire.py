@@ -11,7 +11,7 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ReportedUsage(msgspec.Struct):
     """In the words of completions, and in those of responses."""
 
     prompt_tokens: int | None = None

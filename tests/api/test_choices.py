@@ -3,7 +3,7 @@
 import math
 
 from headrace import Delta, Logprob
-from headrace.api.completions.text_choices import ChoiceRenderer
+from headrace.api.completions.text_renderer import ChoiceRenderer
 from headrace.api.completions.text_request import parse_text_request
 
 

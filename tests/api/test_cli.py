@@ -1,26 +1,76 @@
+import re
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import dataclass
+from typing import get_type_hints
 
 import pytest
 
 from headrace.api.cli import build_parser
 from headrace.api.flags import byte_size
-from headrace.options import EngineKeywords, EngineOptions
+from headrace.api.serve_flags import engine_options
+from headrace.options import EngineKeywords, EngineOptions, _option
 
 
-def test_every_engine_option_has_a_flag():
+def test_the_keywords_for_type_checkers_are_the_options():
+    assert get_type_hints(EngineKeywords) == get_type_hints(EngineOptions)
+
+
+def test_engine_flags_give_their_options_typed_values():
     flags = (
         "--device reference --dtype float32 --revision v1 --no-overlap --context-length 64 "
         "--kv-cache-size 1MiB --max-running 2 --step-tokens 32 --threads 1 --load-format dummy "
         "--quantization int8 --speculate --trace trace.json --max-waiting 8 --step-timeout 5 "
         "--grammar-characters 99 --grammar-seconds 1"
     )
-    arguments = vars(build_parser().parse_args(["serve", "model", *flags.split()]))
+    options = engine_options(build_parser().parse_args(["serve", "model", *flags.split()]))
 
-    options = EngineOptions(**{name: arguments[name] for name in EngineKeywords.__annotations__})
+    assert options == {
+        "device": "reference",
+        "dtype": "float32",
+        "revision": "v1",
+        "overlap": False,
+        "context_length": 64,
+        "kv_cache_bytes": 1 << 20,
+        "max_running": 2,
+        "step_tokens": 32,
+        "threads": 1,
+        "load_format": "dummy",
+        "quantization": "int8",
+        "speculate": True,
+        "trace": "trace.json",
+        "max_waiting": 8,
+        "step_timeout": 5.0,
+        "grammar_characters": 99,
+        "grammar_seconds": 1.0,
+    }
 
-    assert all(getattr(options, field.name) != field.default for field in fields(options))
+
+def test_a_new_option_gets_its_flag_unasked(monkeypatch):
+    @dataclass(frozen=True, slots=True, kw_only=True)
+    class MoreOptions(EngineOptions):
+        swap_bytes: int | None = _option(None, "memory for sequences that were sent back", "SIZE")
+        patience: float = _option(1.5, "how long to wait", "SECONDS")
+
+    monkeypatch.setattr("headrace.api.serve_flags.EngineOptions", MoreOptions)
+    flags = build_parser().parse_args(["serve", "model", "--swap-size=1KiB", "--patience=2.5"])
+
+    assert engine_options(flags) == {"swap_bytes": 1024, "patience": 2.5}
+
+
+def test_help_starts_with_the_common_flags_and_ends_with_examples_that_parse(capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["serve", "--help"])
+    *sections, examples = capsys.readouterr().out.split("\n\n")
+
+    groups = [re.findall(r"(?m)^  (--[\w-]+)", section) for section in sections]
+    first = next(filter(None, groups))
+    assert {"--host", "--port", "--api-key", "--device"} <= set(first)
+    assert len(first) <= 10
+    commands = re.findall(r"headrace (serve .*)", examples)
+    assert len(commands) >= 3
+    for command in commands:
+        EngineOptions(**engine_options(build_parser().parse_args(command.split())))
 
 
 def test_the_default_is_loopback_and_the_engines_own_options():

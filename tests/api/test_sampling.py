@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from dataclasses import dataclass
+from dataclasses import fields as fields_of
 
 import pytest
 from openai import AsyncOpenAI
 
 from headrace import AsyncEngine, SamplingParams
+from headrace.api.sampling import WIRE_FIELDS, sampling_params
 from tests.support.server import async_read_until, deltas_of, serving
 
 pytestmark = pytest.mark.anyio
@@ -141,3 +144,14 @@ async def test_unset_fields_come_from_the_generation_config(engine, tiny_llama, 
     ):
         assert await from_completions(sdk, unset) == expected
         assert await from_websocket(sdk, unset) == expected
+
+
+def test_a_new_field_stays_off_the_wire_until_it_is_listed(monkeypatch):
+    @dataclass(frozen=True, slots=True, kw_only=True)
+    class MoreParams(SamplingParams):
+        private: int = 0
+
+    monkeypatch.setattr("headrace.api.sampling.SamplingParams", MoreParams)
+
+    assert sampling_params({"private": 7, "top_k": 3}) == MoreParams(top_k=3)
+    assert set(WIRE_FIELDS) < {field.name for field in fields_of(SamplingParams)}

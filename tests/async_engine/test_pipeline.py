@@ -70,7 +70,7 @@ async def test_each_step_that_lands_makes_room_for_exactly_one_more(overlap, in_
     async with running(Pipeline(device, overlap=overlap)) as pipeline:
         pipeline.sequences.add(TokenSequence(0, [5, 6], 20), lambda _: None)
         for landed in range(4):
-            await until_still(pipeline)
+            await until_still(pipeline.monitor)
             assert (pipeline.monitor.stats().steps, len(device.calls)) == (
                 landed,
                 2 * (landed + in_flight),

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.load_tests.exchange import BenchError, Turn
+from headrace.load_tests.exchange import BenchError, UserTurn
 from headrace.load_tests.prompt_file import read_prompts
 
 
@@ -20,10 +20,10 @@ def test_every_kind_of_line_is_read_however_the_file_was_saved(tmp_path, encodin
         '{"body": {"messages": [{"role": "user", "content": "q"}, {"role": "assistant"}]}}',
     ]
     assert read(tmp_path, newline.join(lines).encode(encoding)) == [
-        [Turn("café\u2028two", 7)],
-        [Turn([1, 2], 3)],
-        [Turn("a", 5), Turn("b", 5)],
-        [Turn("", 7, messages=[{"role": "user", "content": "q"}])],
+        [UserTurn("café\u2028two", 7)],
+        [UserTurn([1, 2], 3)],
+        [UserTurn("a", 5), UserTurn("b", 5)],
+        [UserTurn("", 7, messages=[{"role": "user", "content": "q"}])],
     ]
 
 

@@ -9,7 +9,7 @@ from headrace.load_tests.soak.crowd import Crowd
 from headrace.load_tests.soak.memory import Reading, memory_faults
 from headrace.load_tests.soak.replies import BadReply, Reply
 from headrace.load_tests.soak.server import watched_server
-from headrace.load_tests.soak.sockets import Sizes, share_kept
+from headrace.load_tests.soak.sockets import SocketLoad, share_kept
 from tests.support import SMOLLM
 
 PLANTED_BUGS = """
@@ -49,7 +49,7 @@ async def test_a_sound_server_passes():
         assert await server.leaks(idle_tasks) == []
 
         # It raises if a token is lost, or if the stalled readers' streams are not paused.
-        await share_kept(server, Sizes(sockets=40, stalled=3, tokens=10, pairs=1))
+        await share_kept(server, SocketLoad(sockets=40, stalled=3, tokens=10, pairs=1))
         assert await server.leaks(idle_tasks) + await server.stop() == []
 
 

@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.load_tests.exchange import Exchange, Turn
+from headrace.load_tests.exchange import Exchange, UserTurn
 from headrace.load_tests.generator import Load, Run
-from headrace.load_tests.summary import Limits, percentile, summarize
+from headrace.load_tests.summary import LatencyLimits, percentile, summarize
 from headrace.load_tests.sweep import MOST_PROBES, sweep
 from headrace.load_tests.tables import run_table, sweep_table
 
 
 def streamed(*frames, reported=None):
-    exchange = Exchange(Turn("a", 1), 0.0, reported_tokens=reported, ended=frames[-1][0])
+    exchange = Exchange(UserTurn("a", 1), 0.0, reported_tokens=reported, ended=frames[-1][0])
     for moment, tokens in frames:
         exchange.add_frame(moment, "", tokens)
     return exchange
@@ -18,7 +18,7 @@ def streamed(*frames, reported=None):
 
 def summary_of(*exchanges, **limits):
     run = Run(Load(conversations=1, concurrency=1), 0.0, list(exchanges), 10.0, cut_short=False)
-    return summarize(run, Limits(**limits))
+    return summarize(run, LatencyLimits(**limits))
 
 
 def test_a_frame_of_many_tokens_neither_hides_a_stall_nor_slows_the_time_per_token():

@@ -256,10 +256,10 @@ async def until(condition):
             await anyio.sleep(0.001)
 
 
-async def until_still(pipeline=None):
+async def until_still(source=None):
     """Turn the loop until no step lands any more. With no timers set, all tasks then wait."""
     steps = -1
-    while steps != (steps := pipeline.steps.committed if pipeline else 0):
+    while steps != (steps := source.stats().steps if source else 0):
         for _ in range(20):
             await checkpoint()
 

@@ -1,8 +1,7 @@
 """The adapter and real engines in one process, with all that lies between them except Ray."""
 
 import asyncio
-import pickle
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
 import anyio
@@ -19,9 +18,10 @@ from headrace import (
 )
 from headrace.interface import MAX_UNREAD_TOKENS
 from headrace.replicas import engine as engine_module
-from headrace.replicas import host
+from headrace.replicas import worker
 from headrace.replicas.engine import ReplicatedEngine
-from headrace.replicas.host import Host
+from tests.support.fake_device import until
+from tests.support.replicas import Loopback
 
 pytestmark = pytest.mark.anyio
 
@@ -29,39 +29,10 @@ ENDLESS = SamplingParams(ignore_eos=True)
 SHORT = SamplingParams(ignore_eos=True, max_tokens=20, seed=1)
 
 
-class Loopback:
-    """A channel to a replica in this process."""
-
-    def __init__(self, model, **options):
-        self.model, self.options = model, {"device": "fake:1", **options}
-        self.batches = self.calls = 0
-        self.is_dead = False
-
-    async def feed(self):
-        if self.is_dead:
-            raise ConnectionError("no replica")
-        self.engine = AsyncEngine(self.model, **self.options)
-        self._host = Host(lambda: self.engine)
-        async with aclosing(self._host.feed()) as batches:
-            async for batch in batches:
-                if self.is_dead:
-                    raise ConnectionError("the process is gone")
-                self.batches += 1
-                yield batch
-
-    async def send(self, commands):
-        self.calls += 1
-        self._host.obey(pickle.loads(pickle.dumps(commands)))
-
-    def die(self):
-        self.is_dead = True
-        self._host._news()
-
-
 @pytest.fixture(autouse=True)
 def _no_dawdling(monkeypatch):
     monkeypatch.setattr(engine_module, "RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(host, "STATS_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "STATS_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -73,12 +44,6 @@ def replicated(tiny_llama):
             yield engine, channels
 
     return replicated
-
-
-async def until(condition):
-    with anyio.fail_after(30):
-        while not condition():
-            await anyio.sleep(0.002)
 
 
 async def let_steps_pass(engine):
@@ -103,7 +68,7 @@ async def test_streams_spread_out_and_share_their_exchanges(replicated):
         for channel in channels:
             assert channel.engine.stats().computed_tokens == 3200
             assert channel.calls == 1
-            assert channel.batches < 3200 / 4
+            assert channel.updates < 3200 / 4
 
 
 async def test_a_refusal_keeps_its_type_and_param(replicated):

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from headrace import Chat
-from headrace.replicas.routing import Prefixes, choose, token_marks, wish_of
+from headrace.replicas.routing import PrefixIndex, choose, hashes_of, token_hashes
 
 IDS = list(range(100))
 ASKED = {"role": "user", "content": "Hi"}
@@ -12,17 +12,17 @@ ASKED = {"role": "user", "content": "Hi"}
 @dataclass
 class Replica:
     load: int = 0
-    prefixes: Prefixes = field(default_factory=lambda: Prefixes(1000))
+    prefixes: PrefixIndex = field(default_factory=lambda: PrefixIndex(1000))
 
 
 def having(prompt, load=0, salt=None):
     replica = Replica(load)
-    replica.prefixes.remember(wish_of(prompt, salt).prompt)
+    replica.prefixes.remember(hashes_of(prompt, salt).prompt)
     return replica
 
 
 def chosen(replicas, prompt, salt=None):
-    winner = choose(replicas, wish_of(prompt, salt))
+    winner = choose(replicas, hashes_of(prompt, salt))
     return next(number for number, each in enumerate(replicas) if each is winner)
 
 
@@ -30,7 +30,7 @@ def test_a_new_prompt_goes_to_the_idlest():
     assert chosen([Replica(2), Replica(1), Replica(3)], IDS) == 1
 
 
-@pytest.mark.parametrize(
+@pytest.block_hash.parametrize(
     ("first", "later"),
     [
         (IDS, [*IDS[:40], 7, 7]),
@@ -66,12 +66,16 @@ def test_conversations_that_lost_their_replica_do_not_crowd_one_with_their_syste
 
 
 def test_the_oldest_prompt_is_forgotten_first_and_from_its_end():
-    prefixes, old, new = Prefixes(blocks=4), token_marks(IDS, None), token_marks([5] * 64, None)
+    prefixes, old, new = (
+        PrefixIndex(blocks=4),
+        token_hashes(IDS, None),
+        token_hashes([5] * 64, None),
+    )
     prefixes.remember(old)
     prefixes.remember(new)
     assert (len(old), prefixes.match(old), prefixes.match(new)) == (6, 4, 4)
 
 
-@pytest.mark.parametrize("prompt", [None, 7, [[1]] * 16, Chat(None)])
+@pytest.block_hash.parametrize("prompt", [None, 7, [[1]] * 16, Chat(None)])
 def test_a_bad_prompt_is_still_routed_so_that_a_replica_can_refuse_it(prompt):
     assert chosen([Replica(1), Replica()], prompt) == 1

@@ -5,7 +5,7 @@ import pytest
 
 from headrace import AsyncEngine, GenerationError, SamplingParams
 from headrace.chat.tokenizer import Tokenizer
-from headrace.requests.stream import MAX_UNREAD_TOKENS
+from headrace.interface import MAX_UNREAD_TOKENS
 from headrace.text.stream import TextStream
 from tests.support.fake_device import FAIL, FakeDevice, until, until_idle, until_still
 

@@ -183,7 +183,7 @@ class Interleavings(RuleBasedStateMachine):
     @rule()
     def run_until_still(self):
         self.device.release()
-        self.loop.run_until_complete(asyncio.wait_for(until_still(self.pipeline), 30))
+        self.loop.run_until_complete(asyncio.wait_for(until_still(self.pipeline.monitor), 30))
         assert not self.stages.done(), self.stages.exception()
 
     def teardown(self):

@@ -25,7 +25,7 @@ def test_chunk_shrinks_as_prefill_gets_dearer_but_never_to_nothing():
 
 def test_limit_binds_only_beside_a_stream_and_leaves_no_stream_out():
     driver = Driver()
-    driver.tokens = 10
+    driver.prefill_tokens = 10
     stream = driver.add(prompt_of(100), 5)
     driver.advance()
     sequences = [driver.add(prompt_of(50, family), 1) for family in (1, 2)]

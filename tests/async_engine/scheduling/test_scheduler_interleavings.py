@@ -85,7 +85,7 @@ class Interleavings(RuleBasedStateMachine):
         self._pick(who).allowance += tokens
 
     @rule(tokens=st.sampled_from([1, 3, 16, 64]))
-    def pace(self, tokens):
+    def limit_prefill(self, tokens):
         self.driver.prefill_tokens = tokens
 
     @precondition(lambda self: self.driver.scheduler.running)

@@ -14,7 +14,6 @@ from headrace.errors import EngineError, GenerationError, InvalidRequest, LoadEr
 from headrace.interface import MAX_UNREAD_TOKENS, Engine, Stream
 from headrace.replicas.messages import (
     Abort,
-    Batch,
     Command,
     Credit,
     Leave,
@@ -23,6 +22,7 @@ from headrace.replicas.messages import (
     Read,
     Stop,
     StreamDelta,
+    Update,
 )
 from headrace.stats import Stats
 
@@ -39,27 +39,27 @@ class _Relay:
     may_go_on: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Host:
+class Worker:
     """Its engine lives as long as its one `feed`."""
 
     def __init__(self, open_engine: Callable[[], AbstractAsyncContextManager[Engine]]) -> None:
         self._open_engine = open_engine
         self._relays: dict[int, _Relay] = {}
-        self._next = Batch()
-        self._has_news = asyncio.Event()
+        self._next = Update()
+        self._has_update = asyncio.Event()
         self._life = anyio.CancelScope()
 
     async def feed(self) -> AsyncGenerator[bytes, None]:
-        """Batches, up to a failure or a `Stop`."""
+        """Updates, up to a failure or a `Stop`."""
         running = asyncio.create_task(self._run())
-        running.add_done_callback(lambda _: self._has_news.set())
+        running.add_done_callback(lambda _: self._has_update.set())
         try:
             is_last = False
             while not is_last:
-                await self._has_news.wait()
-                self._has_news.clear()
-                batch, self._next, is_last = self._next, Batch(), running.done()
-                yield batch.to_bytes()
+                await self._has_update.wait()
+                self._has_update.clear()
+                update, self._next, is_last = self._next, Update(), running.done()
+                yield update.to_bytes()
         finally:
             self._life.cancel()
 
@@ -79,24 +79,24 @@ class Host:
                 self._engine = engine
                 with self._life:
                     async with anyio.create_task_group() as self._tasks:
-                        self._news().loaded = Loaded(
+                        self._report().loaded = Loaded(
                             engine.device, engine.context_length, os.getpid()
                         )
                         self._next.stats = engine.stats()
-                        self._tasks.start_soon(self._report_stats, self._next.stats)
+                        self._tasks.start_soon(self._watch_stats, self._next.stats)
                         cause = await engine.wait_failed()
-                        self._news().failure = EngineError(f"the engine failed: {cause!r}")
+                        self._report().failure = EngineError(f"the engine failed: {cause!r}")
                         self._life.cancel()
         except Exception as error:
-            self._news().failure = _portable(error)
+            self._report().failure = _portable(error)
 
-    async def _report_stats(self, reported: Stats) -> None:
+    async def _watch_stats(self, reported: Stats) -> None:
         while True:
             await anyio.sleep(STATS_SECONDS)
             stats = self._engine.stats()
             is_old = stats.uptime_seconds - reported.uptime_seconds >= _IDLE_STATS_SECONDS
             if stats != reported or is_old:
-                self._news().stats = reported = stats
+                self._report().stats = reported = stats
 
     async def _relay(self, command: Open) -> None:
         key, relay = command.stream, self._relays[command.stream]
@@ -105,10 +105,10 @@ class Host:
                 prompt, params, window = pickle.loads(command.request)
                 async with self._engine.stream(prompt, params, window=window) as stream:
                     relay.stream = stream
-                    self._news().opened[key] = stream.prompt_token_ids
+                    self._report().opened[key] = stream.prompt_token_ids
                     await self._forward(key, relay, stream, MAX_UNREAD_TOKENS * params.n)
         except Exception as error:
-            self._news().errors[key] = _portable(error)
+            self._report().errors[key] = _portable(error)
         finally:
             del self._relays[key]
 
@@ -118,16 +118,16 @@ class Host:
             usage = stream.usage
             reasoning = usage.reasoning_tokens - reasoning_before
             reasoning_before = usage.reasoning_tokens
-            self._news().deltas.append(StreamDelta(key, delta, usage.cached_tokens, reasoning))
+            self._report().deltas.append(StreamDelta(key, delta, usage.cached_tokens, reasoning))
             relay.unread_tokens += len(delta.token_ids)
             # Not reading is what makes the engine pause the request.
             while relay.unread_tokens >= limit and not relay.is_aborted:
                 relay.may_go_on.clear()
                 await relay.may_go_on.wait()
 
-    def _news(self) -> Batch:
-        """The feed wakes after all the streams of a step have run, so they share a batch."""
-        self._has_news.set()
+    def _report(self) -> Update:
+        """The feed wakes after all the streams of a step have run, so they share an update."""
+        self._has_update.set()
         return self._next
 
 

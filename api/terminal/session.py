@@ -17,7 +17,7 @@ class ChatError(Exception):
     """The message is one line for the user."""
 
 
-class Conversation:
+class ChatSession:
     """Each turn has a socket of its own.
 
     Nobody would answer pings while the user types, and this way the server may restart meanwhile.
@@ -35,7 +35,7 @@ class Conversation:
         self._is_interrupted = False
 
     async def model_name(self) -> str:
-        async with self._session() as session, session.get(f"{self._url}/v1/models") as reply:
+        async with self._http() as http, http.get(f"{self._url}/v1/models") as reply:
             if reply.status == 401:
                 advice = f"give the right one with --api-key or {KEY_VARIABLE}"
                 raise ChatError(f"the server at {self._url} needs an API key: {advice}")
@@ -51,9 +51,9 @@ class Conversation:
         message = {"role": "user", "content": text}
         self._is_interrupted = False
         async with (
-            self._session() as session,
+            self._http() as http,
             # The last event holds the whole reply, whatever its size.
-            session.ws_connect(f"{self._url}/v1/responses", max_msg_size=0) as socket,
+            http.ws_connect(f"{self._url}/v1/responses", max_msg_size=0) as socket,
         ):
             shown, last = await self._respond(socket, {"input": [message], **self._parent})
             if last.get("error", {}).get("code") == "previous_response_not_found":
@@ -102,11 +102,11 @@ class Conversation:
         raise ChatError(f"the server at {self._url} went away")
 
     @asynccontextmanager
-    async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
+    async def _http(self) -> AsyncIterator[aiohttp.ClientSession]:
         timeout = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
         try:
-            async with aiohttp.ClientSession(timeout=timeout, headers=self._headers) as session:
-                yield session
+            async with aiohttp.ClientSession(timeout=timeout, headers=self._headers) as http:
+                yield http
         except (aiohttp.ClientConnectorError, TimeoutError):
             advice = "start one with `headrace serve MODEL`, or give --url"
             raise ChatError(f"no server answers at {self._url}: {advice}") from None

@@ -29,20 +29,20 @@ class Message(msgspec.Struct, omit_defaults=True):
     tool_calls: tuple[ToolCall, ...] = ()
 
 
-class Logprobs(msgspec.Struct):
+class ChatLogprobs(msgspec.Struct):
     content: list[dict[str, object]]
 
 
-class Piece(msgspec.Struct, omit_defaults=True):
+class ChatChoice(msgspec.Struct, omit_defaults=True):
     index: int
     delta: Message
     finish_reason: str | None
-    logprobs: Logprobs | None = None
+    logprobs: ChatLogprobs | None = None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
 
 
-class ChatChoices:
+class ChatRenderer:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
@@ -53,14 +53,14 @@ class ChatChoices:
         self._calls = [0] * request.params.n
         self._has_begun = False
 
-    def render(self, index: int, delta: Delta) -> list[Piece]:
+    def render(self, index: int, delta: Delta) -> list[ChatChoice]:
         """One part to a piece, since some clients read only the first thing that a chunk holds."""
-        pieces = [Piece(index, self._message(index, part), None) for part in delta.parts]
+        pieces = [ChatChoice(index, self._message(index, part), None) for part in delta.parts]
         has_records = delta.token_ids and (delta.logprobs or self._request.return_token_ids)
         # Clients that see a tool call in a chunk do not all look for the end in it too.
         ends_apart = delta.finish_reason and (not pieces or self._calls[index])
         if ends_apart or (has_records and not pieces):
-            pieces.append(Piece(index, Message(), None))
+            pieces.append(ChatChoice(index, Message(), None))
         if has_records:
             self._add_records(pieces[0], delta)
         if delta.finish_reason:
@@ -77,7 +77,7 @@ class ChatChoices:
             fields["prompt_logprobs"] = by_token_id(self._prompt_logprobs or [], count)
         return fields
 
-    def joined(self, pieces: list[Piece]) -> Json:
+    def joined(self, pieces: list[ChatChoice]) -> Json:
         whole: Json = {
             "index": pieces[0].index,
             "message": _whole_message([piece.delta for piece in pieces]),
@@ -87,19 +87,21 @@ class ChatChoices:
         }
         if self._request.params.logprobs is not None:
             scored = [piece.logprobs for piece in pieces if piece.logprobs]
-            whole["logprobs"] = Logprobs([entry for each in scored for entry in each.content])
+            whole["logprobs"] = ChatLogprobs([entry for each in scored for entry in each.content])
         if self._request.return_token_ids:
             whole["token_ids"] = [token for piece in pieces for token in piece.token_ids or ()]
         return whole
 
-    def _begin(self, first: Delta) -> list[Piece]:
+    def _begin(self, first: Delta) -> list[ChatChoice]:
         """Sent with the first token, so that no benchmark takes them for an earlier one.
 
         The SDK's accumulator needs choices to open in order, and doubles an opening's logprobs.
         """
         self._has_begun = True
         self._prompt_logprobs = first.prompt_logprobs
-        return [Piece(index, Message("assistant", ""), None) for index in range(len(self._calls))]
+        return [
+            ChatChoice(index, Message("assistant", ""), None) for index in range(len(self._calls))
+        ]
 
     def _message(self, index: int, part: Part) -> Message:
         match part.kind:
@@ -115,9 +117,9 @@ class ChatChoices:
                 call = ToolCall(self._calls[index] - 1, Function(part.text))
         return Message(tool_calls=(call,))
 
-    def _add_records(self, piece: Piece, delta: Delta) -> None:
+    def _add_records(self, piece: ChatChoice, delta: Delta) -> None:
         if delta.logprobs:
-            piece.logprobs = Logprobs([with_bytes(record) for record in delta.logprobs])
+            piece.logprobs = ChatLogprobs([with_bytes(record) for record in delta.logprobs])
         if self._request.return_token_ids:
             piece.token_ids = delta.token_ids
 

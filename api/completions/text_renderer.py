@@ -10,7 +10,7 @@ from headrace.api.logprobs import by_token_id, finite, id_label, label
 from headrace.api.wire import Json
 
 
-class Logprobs(msgspec.Struct):
+class TextLogprobs(msgspec.Struct):
     """Lists with one entry for each token."""
 
     tokens: list[str] = []
@@ -19,12 +19,12 @@ class Logprobs(msgspec.Struct):
     text_offset: list[int] = []
 
 
-class Choice(msgspec.Struct, omit_defaults=True):
+class TextChoice(msgspec.Struct, omit_defaults=True):
     """A piece of one choice, or all of it."""
 
     index: int
     text: str
-    logprobs: Logprobs | None
+    logprobs: TextLogprobs | None
     finish_reason: str | None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
@@ -32,7 +32,7 @@ class Choice(msgspec.Struct, omit_defaults=True):
     prompt_logprobs: list[dict[int, Json] | None] | None = None
 
 
-class TextChoices:
+class TextRenderer:
     whole_object = chunk_object = "text_completion"
 
     def __init__(
@@ -48,14 +48,14 @@ class TextChoices:
             for index in range(position * n, (position + 1) * n)
         ]
 
-    def render(self, index: int, delta: Delta) -> list[Choice]:
+    def render(self, index: int, delta: Delta) -> list[TextChoice]:
         return [self._renderers[index].render(delta)]
 
     def about_prompt(self) -> Json:
         """There may be many prompts, so each choice tells of its own."""
         return {}
 
-    def joined(self, pieces: list[Choice]) -> Choice:
+    def joined(self, pieces: list[TextChoice]) -> TextChoice:
         whole = msgspec.structs.replace(
             pieces[0],
             text="".join(piece.text for piece in pieces),
@@ -65,8 +65,8 @@ class TextChoices:
         if whole.token_ids is not None:
             whole.token_ids = [token for piece in pieces for token in piece.token_ids or ()]
         if whole.logprobs is not None:
-            whole.logprobs = Logprobs()
-            for column in Logprobs.__struct_fields__:
+            whole.logprobs = TextLogprobs()
+            for column in TextLogprobs.__struct_fields__:
                 for piece in pieces:
                     getattr(whole.logprobs, column).extend(getattr(piece.logprobs, column))
         return whole
@@ -91,10 +91,12 @@ class ChoiceRenderer:
         self._is_first = True
         self._text_offset = 0
 
-    def render(self, delta: Delta) -> Choice:
+    def render(self, delta: Delta) -> TextChoice:
         request = self._request
-        logprobs = None if request.params.logprobs is None else Logprobs()
-        piece = Choice(self._index, delta.text, logprobs, delta.finish_reason, delta.stop_reason)
+        logprobs = None if request.params.logprobs is None else TextLogprobs()
+        piece = TextChoice(
+            self._index, delta.text, logprobs, delta.finish_reason, delta.stop_reason
+        )
         if request.return_token_ids:
             piece.token_ids = delta.token_ids
         if self._is_first:
@@ -105,7 +107,7 @@ class ChoiceRenderer:
                 self._add_logprob(logprobs, record)
         return piece
 
-    def _add_prompt(self, piece: Choice, records: list[Logprob | None]) -> None:
+    def _add_prompt(self, piece: TextChoice, records: list[Logprob | None]) -> None:
         request = self._request
         if request.return_token_ids:
             piece.prompt_token_ids = self._prompt_token_ids
@@ -138,7 +140,7 @@ class ChoiceRenderer:
             return Logprob(token_id, 0.0, 1)
         return Logprob(token_id, 0.0, 1, *self._tokenizer.label(token_id))
 
-    def _add_logprob(self, logprobs: Logprobs, record: Logprob) -> None:
+    def _add_logprob(self, logprobs: TextLogprobs, record: Logprob) -> None:
         logprobs.tokens.append(label(record))
         logprobs.token_logprobs.append(finite(record))
         logprobs.top_logprobs.append(_by_label(record, self._request.params.logprobs or 0))
