@@ -1,17 +1,10 @@
 """Every sample in the README and docs/ runs, and does what its page says."""
 
-import argparse
 import ast
-import inspect
-import io
 import json
 import re
-import shlex
-from contextlib import asynccontextmanager
-from functools import partial
 
 import aiohttp
-import anyio
 import pytest
 
 import headrace
@@ -19,27 +12,19 @@ from headrace.api.access import Access
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.load_tests.prompt_file import read_prompts
 from tests.support import SMOLLM
-from tests.support.manual import MANUAL, parser_of, shell_lines
+from tests.support.manual import MANUAL, output_shown, parser_of
+from tests.support.manual_samples import ADDRESS, SAMPLES, Reader
 from tests.support.server import LAST_EVENTS, checked_event, deltas_of, serving, sse_chunks
 
 pytestmark = pytest.mark.anyio
 
-ADDRESS = "127.0.0.1:8000"
 UNCACHED_TAIL = BLOCK_SIZE
 """Only full blocks are cached, and a turn's last token is never computed."""
 
-
-def is_sample(block):
-    """Commands that start something long are parsed, not run."""
-    commands = ("headrace", "python -m headrace", "make ", "pip install ", "ray ")
-    lines = shell_lines(block.code)
-    return block.language != "text" and not all(line.startswith(commands) for line in lines)
-
-
-SAMPLES = {}
-for block in filter(is_sample, (block for page in MANUAL.values() for block in page.blocks)):
-    SAMPLES.setdefault(block.section, []).append(block.code)
 TESTED = set()
+LEFT_TO_TEST_CLIENTS = {
+    f"clients.md#{name}" for name in ("openai-agents", "livekit", "pipecat", "lm-eval", "guidellm")
+}
 
 
 def runs(section):
@@ -49,49 +34,10 @@ def runs(section):
 
 
 def test_every_sample_is_run():
-    assert {section for section in SAMPLES if not section.startswith("clients.md")} == TESTED
+    """test_getting_started.py makes the same check for its page."""
+    ours = {section for section in SAMPLES if not section.startswith("getting-started.md#")}
 
-
-class Reader:
-    """Does what the manual shows, to a real engine and its server."""
-
-    def __init__(self, engine, url):
-        self.engine, self.url = engine, url
-
-    def local(self, code):
-        return code.replace(ADDRESS, self.url.removeprefix("http://"))
-
-    async def python(self, *samples, **names):
-        """Gives the samples' variables, and what they printed as `printed`."""
-        printed = io.StringIO()
-        names["print"] = partial(print, file=printed)
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        code = compile(self.local("".join(samples)), "<sample>", "exec", flags)
-        if code.co_flags & inspect.CO_COROUTINE:
-            await eval(code, names)
-        else:  # It blocks, and the server is on this loop.
-            await anyio.to_thread.run_sync(exec, code, names, abandon_on_cancel=True)
-        return argparse.Namespace(**names, printed=printed.getvalue())
-
-    async def embedded(self, sample):
-        exports = {name: getattr(headrace, name) for name in headrace.__all__}
-        return await self.python(sample, engine=self.engine, **exports)
-
-    async def with_sdk(self, sample):
-        [opening] = SAMPLES["websocket.md#the-websocket"]
-        return await self.python(opening, sample)
-
-    async def curl(self, sample):
-        [line] = shell_lines(self.local(sample))
-        return (await anyio.run_process(shlex.split(line))).stdout
-
-    @asynccontextmanager
-    async def socket(self):
-        async with (
-            aiohttp.ClientSession() as client,
-            client.ws_connect(f"{self.url}/v1/responses") as socket,
-        ):
-            yield socket
+    assert ours - LEFT_TO_TEST_CLIENTS == TESTED
 
 
 async def read_until(socket, types=LAST_EVENTS):
@@ -121,7 +67,14 @@ async def test_the_readme_streams_from_a_server_and_from_an_engine(reader, sampl
     assert (await reader.python(program)).printed == " 4, 5, 6, 7,"
 
 
-@runs("embedding.md#asyncenginemodel-options")
+@runs("embedding.md#embedding")
+async def test_the_first_embedded_program_prints_what_is_shown(reader, samples):
+    [program] = samples
+
+    assert (await reader.python(program)).printed == output_shown("embedding.md#embedding")
+
+
+@runs("embedding.md#streaming")
 async def test_leaving_a_stream_stops_it(reader, samples):
     ran = await reader.embedded(*samples)
 
@@ -142,10 +95,17 @@ async def test_embedded_output_fits_its_schema(reader, samples):
 
 
 @runs("tools.md#tools-and-reasoning")
-async def test_a_tool_call_prints_what_its_comment_says(reader, samples):
+async def test_a_tool_call_prints_what_is_shown(reader, samples):
+    ran = await reader.embedded(*samples)
+
+    assert ran.printed == output_shown("tools.md#tools-and-reasoning")
+
+
+@runs("clients.md#clients")
+async def test_the_sdk_prints_what_is_shown(reader, samples):
     [sample] = samples
 
-    assert (await reader.embedded(sample)).printed == sample.rpartition("  # ")[2]
+    assert (await reader.python(sample)).printed == output_shown("clients.md#clients")
 
 
 @runs("responses.md#responses-over-http")
@@ -155,6 +115,13 @@ async def test_a_response_over_http_goes_on_from_another(reader, samples):
 
     assert ran.second.usage.input_tokens > ran.first.usage.total_tokens
     assert ran.second.usage.input_tokens_details.cached_tokens >= 32
+
+
+@runs("http.md#the-server-and-its-http-api")
+async def test_curl_gets_the_answer_shown(reader, samples):
+    answer = json.loads(await reader.curl(*samples))["choices"][0]["message"]["content"]
+
+    assert f"{answer}\n" == output_shown("http.md#the-server-and-its-http-api")
 
 
 @runs("http.md#completions")
@@ -176,18 +143,21 @@ async def test_curl_gets_one_of_the_choices(reader, samples):
 
 
 @runs("websocket.md#the-websocket")
-async def test_the_opening_of_the_websocket_page_raises_a_refusal(reader, samples):
-    [opening] = samples
+async def test_the_websocket_page_opens_with_a_reply_and_raises_a_refusal(reader, samples):
+    opening, question = samples
     refused = """
 with client.responses.connect() as socket:
     socket.response.create(input="Hello", top_p=2)
     finished(socket)
 """
+    ran = await reader.python(opening, question)
+
+    assert ran.printed == output_shown("websocket.md#the-websocket")
     with pytest.raises(RuntimeError, match="top_p"):
         await reader.python(opening, refused)
 
 
-@runs("websocket.md#responsecreate")
+@runs("websocket.md#lanes")
 async def test_a_response_comes_on_its_lane(reader, samples):
     async with reader.socket() as socket:
         await start(socket, *samples)
@@ -274,6 +244,13 @@ async def test_an_error_event_is_as_shown(reader, samples):
     assert event == json.loads(*samples)
 
 
+@runs("operations.md#operations")
+async def test_the_health_check_answers_as_shown(reader, samples):
+    reply = (await reader.curl(*samples)).decode()
+
+    assert f"{reply}\n" == output_shown("operations.md#operations")
+
+
 @runs("operations.md#errors")
 async def test_an_error_reply_is_as_shown(reader, samples):
     request = f"""curl {ADDRESS}/v1/completions -d '{{"prompt": "Hello", "top_p": 2}}'"""
@@ -305,14 +282,10 @@ async def test_the_metrics_are_those_listed_and_queried(reader, samples):
     [query] = samples
     scrape = (await reader.curl(f"curl {ADDRESS}/metrics")).decode()
     served = set(re.findall(r"(?m)^# TYPE ((?:vllm|headrace):\w+)", scrape))
-    tables = re.findall(
-        r"\| `(\w+:)` \| meaning \|\n(.*?)\n\n", MANUAL["operations.md"].prose, re.S
-    )
     listed = {
         prefix + name
-        for prefix, table in tables
-        for row in table.splitlines()
-        for name in re.findall(r"`(\w+)`", row.split("|")[1])
+        for prefix in ("vllm:", "headrace:")
+        for name in MANUAL["operations.md"].table(f"Name after `{prefix}`").names()
     }
 
     assert listed == served

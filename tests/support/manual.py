@@ -1,4 +1,4 @@
-"""The README and docs/, read into headings, blocks and command lines."""
+"""The README and docs/, read into headings, blocks, tables and command lines."""
 
 import argparse
 import re
@@ -32,6 +32,8 @@ _PIECE = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 
+_TABLE = re.compile(r"(?m)^(?:\|.*\n)+")
+
 
 class Block(NamedTuple):
     section: str
@@ -39,10 +41,26 @@ class Block(NamedTuple):
     code: str
 
 
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+
+    def names(self):
+        """What the first column has in backticks."""
+        return {name for row in self.rows for name in re.findall(r"`(\w+)`", row[0])}
+
+
+def _table_of(text):
+    cells = (re.split(r"(?<!\\)\|", line)[1:-1] for line in text.splitlines())
+    headings, _, *rows = ([cell.strip() for cell in row] for row in cells)
+    return Table(headings, rows)
+
+
 class Page:
     def __init__(self, name):
-        text = PAGES[name].read_text()
+        self.text = text = PAGES[name].read_text()
         self.prose = _PIECE.sub(lambda piece: piece["heading"] or "", text)
+        self.tables = [_table_of(table) for table in _TABLE.findall(self.prose)]
         self.anchors, self.blocks = [], []
         for piece in _PIECE.finditer(text):
             if heading := piece["heading"]:
@@ -50,6 +68,20 @@ class Page:
             else:
                 code = piece["fenced"] or textwrap.dedent(piece["indented"])
                 self.blocks.append(Block(f"{name}#{self.anchors[-1]}", piece["language"], code))
+
+    def table(self, first_heading):
+        [table] = (each for each in self.tables if each.headings[0] == first_heading)
+        return table
+
+    def opening(self):
+        """The text between the title and the first block or later heading."""
+        title, following, *_ = _PIECE.finditer(self.text)
+        return self.text[title.end() : following.start()].strip()
+
+    def blocks_before_any_table(self):
+        table = _TABLE.search(self.text)
+        pieces = _PIECE.finditer(self.text, 0, table.start() if table else len(self.text))
+        return self.blocks[: sum(not piece["heading"] for piece in pieces)]
 
     def lines(self):
         """Whatever could be a command line or name a flag, in a block or in a sentence."""
@@ -70,6 +102,17 @@ def program_of(line):
 
 
 MANUAL = {name: Page(name) for name in PAGES}
+
+
+def blocks_in(section):
+    page = MANUAL[section.partition("#")[0]]
+    return [block for block in page.blocks if block.section == section]
+
+
+def output_shown(section):
+    """The section's one `text` block."""
+    [output] = (block.code for block in blocks_in(section) if block.language == "text")
+    return output
 
 
 class _Built(BaseException):
