@@ -1,12 +1,15 @@
-"""What the manual names exists: its commands parse, and its flags, targets and links are real."""
+"""What the manual names exists, what exists is in the manual, and each page opens as it should."""
 
 import argparse
 import re
 import shlex
+from dataclasses import fields
 
 import pytest
 
+from headrace import Chat, SamplingParams
 from headrace.load_tests.flags import parse_flags
+from headrace.options import EngineOptions
 from tests.support.manual import MANUAL, PAGES, PROGRAMS, ROOT, parser_of, program_of
 
 
@@ -72,3 +75,37 @@ def test_the_readme_lists_every_page():
     listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", MANUAL["README.md"].prose)
 
     assert sorted(["README.md", *listed]) == sorted(PAGES)
+
+
+def test_the_readme_links_first_to_getting_started():
+    assert re.search(r"\]\((.*?)\)", MANUAL["README.md"].prose)[1] == "docs/getting-started.md"
+
+
+@pytest.mark.parametrize(
+    ("heading", "kind", "others"),
+    [
+        ("Option", EngineOptions, {"on_progress"}),
+        ("Parameter", SamplingParams, set()),
+        ("Field of a chat", Chat, set()),
+    ],
+    ids=["EngineOptions", "SamplingParams", "Chat"],
+)
+def test_embedding_documents_exactly_the_fields_that_exist(heading, kind, others):
+    documented = MANUAL["embedding.md"].table(heading).names()
+
+    assert documented == {field.name for field in fields(kind)} | others
+
+
+@pytest.mark.parametrize("name", [name for name in MANUAL if name != "README.md"])
+def test_a_page_opens_with_prose_and_shows_an_example_before_any_table(name):
+    page = MANUAL[name]
+    first_paragraph = page.opening().partition("\n\n")[0]
+
+    assert first_paragraph.endswith((".", ":"))
+    assert not first_paragraph.startswith(("|", "- ", "!["))
+    assert page.blocks_before_any_table()
+
+
+@pytest.mark.parametrize("name", MANUAL)
+def test_every_column_has_a_heading(name):
+    assert [table.headings for table in MANUAL[name].tables if not all(table.headings)] == []
