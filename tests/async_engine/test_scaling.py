@@ -1,6 +1,5 @@
-"""Ten times the size costs about ten times the work, counted in calls and not in seconds."""
+"""Ten times the size costs about ten times the work, counted and not timed."""
 
-import sys
 from collections import OrderedDict
 
 import pytest
@@ -13,6 +12,7 @@ from headrace.requests.admission import admit
 from headrace.sampler.rows import Samples
 from headrace.scheduling.scheduler import Scheduler
 from tests.support.fake_device import FakeDevice
+from tests.support.work import work_of
 
 
 class CountedQueue(OrderedDict):
@@ -40,21 +40,6 @@ def serve(model, requests):
     assert all(choice.finish_reason == "length" for choice in choices.values())
 
 
-def calls_of(function, *arguments):
-    calls, before = 0, sys.getprofile()
-
-    def count(*_):
-        nonlocal calls
-        calls += 1
-
-    sys.setprofile(count)
-    try:
-        function(*arguments)
-    finally:
-        sys.setprofile(before)
-    return calls
-
-
 LOADS = {
     "prompt": lambda size: [([5] * 1000 * size, {})],
     "shared prompt": lambda size: [([5] * 1000 * size, {"n": 8})],
@@ -67,8 +52,8 @@ LOADS = {
 
 @pytest.mark.parametrize("load", LOADS)
 def test_work_grows_in_step_with_the_load(model, load):
-    small, large = (calls_of(serve, model, LOADS[load](size)) for size in (1, 10))
-    assert large < 15 * small
+    small, large = (work_of(serve, model, LOADS[load](size)) for size in (1, 10))
+    assert large < 12 * small
 
 
 def test_a_prompt_is_hashed_once_for_all_choices_and_before_it_reaches_the_loop(model, monkeypatch):

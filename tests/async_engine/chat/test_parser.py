@@ -11,6 +11,7 @@ from headrace.chat.parser import ReplyParser
 from headrace.chat.reply import ReplyShape
 from headrace.results import merged
 from tests.support.chats import written_calls
+from tests.support.work import work_of
 
 FORMATS = {
     "qwen2": HERMES,
@@ -164,3 +165,7 @@ def test_work_grows_with_the_text_and_no_faster(monkeypatch, unit):
     monkeypatch.setattr(Cursor, "peek", lambda *args: peeks.append(1) or peek(*args))
     parse(unit * 500)
     assert len(peeks) < 10 * 500 * len(unit)
+    # Not every loop peeks. After a word, whitespace is held back by one that does not.
+    for lead in ("", "a"):
+        small, large = (work_of(parse, lead + unit * count) for count in (30, 300))
+        assert large < 12 * small

@@ -1,10 +1,9 @@
-import time
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.sampler.params import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from headrace.text.stop_matcher import StopMatcher
+from tests.support.work import work_of
 
 
 @settings(max_examples=400)
@@ -37,9 +36,12 @@ def test_equals_a_search_of_the_whole_text(chunks, stops):
 
 def test_the_largest_set_of_near_misses_is_cheap():
     stops = ["a" * (MAX_STOP_LENGTH - 4) + f"{n:04}" for n in range(MAX_STOP_STRINGS)]
-    started = time.thread_time()
-    matcher = StopMatcher(stops)
-    cleared = sum(matcher.feed("aaaa") for _ in range(2500))
-    assert time.thread_time() - started < 1
-    assert cleared + matcher.feed("0007") == 10_000 - (MAX_STOP_LENGTH - 4)
+    matcher, cleared = StopMatcher(stops), []
+    building = work_of(StopMatcher, stops)
+    feeding = work_of(lambda: cleared.extend(matcher.feed("aaaa") for _ in range(2500)))
+
+    # No walk over the strings' characters, and none over the strings for each character fed.
+    assert building < MAX_STOP_LENGTH
+    assert feeding / 10_000 < MAX_STOP_STRINGS / 4
+    assert sum(cleared) + matcher.feed("0007") == 10_000 - (MAX_STOP_LENGTH - 4)
     assert matcher.match == stops[7]
