@@ -1,17 +1,20 @@
-"""The GPU benchmark, rehearsed at toy sizes. No figure is judged."""
+"""The GPU benchmark, rehearsed at toy sizes. No measured figure is judged."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig
 
 from headrace.backends.cuda.runner import CudaRunner
+from headrace.load_tests.gpu import serving, table
 from headrace.load_tests.gpu.kernels import KernelTimer, sample_by_sorting
-from headrace.load_tests.gpu.serving import SHAPES, Load, bytes_read_by_a_step
+from headrace.load_tests.gpu.serving import SHAPES, Load, Rates, bytes_read_by_a_step
 from headrace.load_tests.gpu.table import Sizes, measure
 from headrace.sampler.settings import Settings
-from tests.support.gpu import ON_CARD, open_gpu, poisoned_memory, use_stand_in
+from tests.support.fake_device import FakeDevice
+from tests.support.gpu import ON_CARD, HostGpu, Mark, open_gpu, poisoned_memory, use_stand_in
 from tests.support.models import TINY
 
 
@@ -33,14 +36,84 @@ def test_every_row_of_the_table_is_measured(monkeypatch, toy_model):
 
     rows = list(measure(open_gpu(), sizes))
 
-    assert [target for _, _, target in rows] == [
-        "<= 200 us, >= 8x",
-        "",
-        ">= 80%",
-        "< 3%",
-        ">= 1.5x",
+    # A figure that came out as nan or inf would be missing here.
+    results = [result for _, result, _ in rows]
+    assert [len(re.findall(r"\d[\d,.]*", result)) for result in results] == [3, 3, 3, 4, 3]
+
+
+@pytest.fixture
+def rows_of_known_measurements(monkeypatch):
+    sizes = Sizes()
+    timer = SimpleNamespace(
+        samplers=lambda rows, width, settings: (100e-6 if settings.top_k else 400e-6, 1200e-6),
+        bandwidth=lambda: 125 * bytes_read_by_a_step(SHAPES / "8b"),
+        decode_step=lambda load, settings: {sizes.crowd: 0.002}[load],
+    )
+    rates = {
+        (sizes.solo, True): Rates(90, 100),
+        (sizes.crowd, True): Rates(60_000, 490),
+        (sizes.crowd, False): Rates(40_000, 300),
+    }
+
+    async def run_headrace(load, overlap=True):
+        return rates[load, overlap]
+
+    monkeypatch.setattr(table, "KernelTimer", lambda *_: timer)
+    monkeypatch.setattr(table, "run_headrace", run_headrace)
+    monkeypatch.setattr(table, "run_transformers", lambda load, _: {sizes.crowd: 24_000}[load])
+    monkeypatch.setattr(table, "peer_has_flash_attention", lambda: False)
+    return list(measure(HostGpu(0), sizes))
+
+
+def test_the_table_works_its_figures_out_from_the_measurements(rows_of_known_measurements):
+    assert [result for _, result, _ in rows_of_known_measurements] == [
+        "100 us, 12.0x the sort's speed (1,200 us)",
+        "400 us, 3.0x the sort's speed (1,200 us)",
+        "100.0 tokens/s, 80% of what 1,876 GB/s allows",
+        "2.0% around steps of 2.00 ms; 40.0% without the overlap, which gains 1.50x",
+        "60,000, 2.50x transformers' 24,000 (its slow path: flash attention is not installed)",
     ]
-    assert all(re.match(r"-?\d", result) for _, result, _ in rows)
+
+
+def test_the_targets_are_those_of_the_manual(rows_of_known_measurements, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/gpu.md").read_text().partition("target on an H100")[2]
+    promised = [line.split("|")[2] for line in manual.partition("\n\n")[0].splitlines()[2:]]
+    printed = [target for _, _, target in rows_of_known_measurements if target]
+
+    def bounds(target):
+        return re.findall(r"[<>]=? [\d.]+", target.replace("≤", "<=").replace("≥", ">="))
+
+    assert list(map(bounds, printed)) == list(map(bounds, promised))
+    assert [bool(bounds(target)) for target in printed] == [True] * 4
+
+
+def test_bandwidth_is_the_ballast_over_the_better_median_time(monkeypatch):
+    milliseconds = iter([9, 4, 3, 1, 2, 50])  # Three sums, and three copies.
+    monkeypatch.setattr(Mark, "elapsed_time", lambda *_: next(milliseconds))
+
+    assert KernelTimer(HostGpu(0), 8000, 3).bandwidth() == pytest.approx(8000 / 0.002)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("overlap", "in_flight"), [(True, 2), (False, 1)])
+async def test_rates_leave_out_the_warm_up_and_the_decode_rate_prefill_too(
+    monkeypatch, toy_model, overlap, in_flight
+):
+    device, seconds = FakeDevice().install(monkeypatch), []
+    receive = device.receive
+
+    async def timed_receive():
+        landed = await receive()
+        steps = [step for kind, step in device.calls if kind == "forward"]
+        seconds.append(1 if steps[len(seconds)].token_count > 1 else 0.125)
+        return landed
+
+    device.receive = timed_receive
+    monkeypatch.setattr(serving, "time", SimpleNamespace(monotonic=lambda: sum(seconds)))
+    rates = await serving.run_headrace(Load(toy_model, 1, 4, 9), overlap=overlap)
+
+    assert rates == pytest.approx(Rates(9 / (1 + 8 * 0.125), 1 / 0.125))
+    assert device.most_in_flight == in_flight
 
 
 @pytest.mark.kernels
