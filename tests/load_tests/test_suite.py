@@ -2,21 +2,23 @@
 
 import json
 import re
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 
+import anyio
 import pytest
+from aiohttp import web
 
 from headrace.load_tests.exchange import BenchError
 from headrace.load_tests.generator import Load, run_load
 from headrace.load_tests.overlap import draw
 from headrace.load_tests.suite.bench import Bench, ratio_row, run_exactly
 from headrace.load_tests.suite.stutter import stutter
-from headrace.load_tests.suite.workloads import workloads
+from headrace.load_tests.suite.workloads import Workload, workloads
 from headrace.load_tests.summary import Limits, summarize
 from headrace.load_tests.targets.remote import APIS, remote
 from headrace.load_tests.trace_file import idle_share, read_trace
-from headrace.monitoring.trace import Trace
-from tests.load_tests.mocks import WHOLE_REPLY, conversations, mock_server, replying
+from headrace.trace import Trace
+from tests.load_tests.mocks import WHOLE_REPLY, conversations, mock_server, replying, text, usage
 
 pytestmark = pytest.mark.anyio
 
@@ -47,8 +49,22 @@ async def test_each_api_carries_a_conversation_on_from_the_cache(bench, api):
 
 
 async def test_workloads_take_turns_with_a_peer(bench, monkeypatch):
-    monkeypatch.setattr(bench, "peer", (await bench.server()).url)
-    rows = [str(row) async for row in workloads(bench)]
+    server, turns, run = await bench.server(), [], Workload.run
+
+    async def peer(request):
+        tokens = (await request.json())["max_tokens"]
+        return web.Response(body=text("a", "length") + usage(tokens) + b"data: [DONE]\n\n")
+
+    def noting(workload, bench, url):
+        turns.append(url)
+        return run(workload, bench, url)
+
+    monkeypatch.setattr(Workload, "run", noting)
+    async with mock_server(peer) as url:
+        monkeypatch.setattr(bench, "peer", url)
+        rows = [str(row) async for row in workloads(bench)]
+
+    assert turns == [server.url, url] * (1 + len(rows))  # The first pair warms them up.
     pattern = r"\| (\w+) \| [\d,.]+ tokens/s \| peer: [\d,.]+ \| [\d.]+ × \|"
     names = [re.fullmatch(pattern, row)[1] for row in rows]
     assert names == ["solo", "team", "crowd", "long", "agent"]
@@ -57,6 +73,33 @@ async def test_workloads_take_turns_with_a_peer(bench, monkeypatch):
 async def test_stutter_finds_gaps_before_and_during_the_prompt(bench):
     [row] = [str(row) async for row in stutter(bench)]
     assert re.search(r"256-token prompt arrives \| [\d.]+ ms \| their usual gap: [\d.]+ ", row)
+
+
+async def test_stutter_sets_the_worst_gap_during_the_prompt_against_the_usual_one_before(
+    bench, monkeypatch
+):
+    streams = []
+
+    async def target(exchange):
+        if exchange.turn.max_tokens > 1:
+            streams.append(exchange)
+            await anyio.sleep_forever()
+        # The long prompt has come, and each stream is given its past and future around that.
+        milliseconds = [-932, -32, -22, -12, -2, 498, 548, 598, 648, 698, 748, 798]
+        for stream in streams:
+            stream.frame_times = [exchange.planned + each / 1000 for each in milliseconds]
+        exchange.reported_tokens = 1
+
+    async def wait_for_frames(*_):
+        await anyio.sleep(0)
+
+    module = "headrace.load_tests.suite.stutter"
+    monkeypatch.setattr(f"{module}.remote", lambda *_: nullcontext(target))
+    monkeypatch.setattr(f"{module}.wait_for_frames", wait_for_frames)
+    [row] = [row async for row in stutter(bench)]
+
+    assert len(streams) == 8
+    assert (row.measured, row.against) == ("500.0 ms", "their usual gap: 10.0")
 
 
 async def test_a_server_that_gives_fewer_tokens_gets_no_figure():
