@@ -3,6 +3,7 @@
 import select
 import time
 
+import anyio
 import pytest
 
 from headrace import AsyncEngine, SamplingParams
@@ -87,7 +88,19 @@ async def test_text_overlaps_the_device_while_drafts_are_checked(tiny_llama, mon
     assert gate.next_sample_done == [True] * (TOKENS - in_last_step) + [False] * in_last_step
 
 
-async def test_stage_timings_show_the_overlap_on_a_real_model():
-    seconds = await generate(SMOLLM, {})
-    assert 0 < seconds.overlapped <= min(seconds.output, seconds.device)
+async def test_stage_timings_show_the_overlap_on_a_real_model(monkeypatch):
+    gate, witnessed = Gate(monkeypatch), 0
+    params = SamplingParams(seed=1, max_tokens=TOKENS, ignore_eos=True)
+    async with AsyncEngine(SMOLLM, device="cpu") as engine:
+        # On a busy machine, every step of a reply may be over before the host wakes.
+        with anyio.fail_after(120):
+            while not witnessed:
+                await engine.generate("hello", params)
+                witnessed = sum(
+                    max(0, min(released, following.finished) - max(held, following.started))
+                    for (held, released), following in zip(gate.held, gate.landed[1:], strict=False)
+                )
+        seconds = engine.stats().stage_seconds
+
+    assert witnessed <= seconds.overlapped <= min(seconds.output, seconds.device)
     assert min(seconds.schedule, seconds.forward, seconds.sample) > 0

@@ -1,9 +1,11 @@
 import asyncio
 import re
+import time
 
 import pytest
 
 from headrace import AsyncEngine, SamplingParams
+from headrace.backends.clock import ClockDevice
 
 pytestmark = pytest.mark.anyio
 
@@ -21,3 +23,19 @@ async def test_fake_device_takes_its_time_and_gives_the_same_tokens_in_any_batch
     assert alone.token_ids == same.token_ids != other.token_ids
     assert len(alone.logprobs) == 20
     assert re.fullmatch("[a-f]{5}", constrained.text)
+
+
+async def test_no_step_lands_before_the_time_that_it_reports(tiny_llama, monkeypatch):
+    receive, early_by = ClockDevice.receive, []
+
+    async def noting(device):
+        landed = await receive(device)
+        early_by.append(landed.finished - time.monotonic())
+        return landed
+
+    monkeypatch.setattr(ClockDevice, "receive", noting)
+    async with AsyncEngine(tiny_llama, device="fake:20") as engine:
+        await engine.generate([5], SamplingParams(max_tokens=5))
+
+    assert len(early_by) == 5
+    assert max(early_by) < 0.001

@@ -53,6 +53,21 @@ def tokenizing(monkeypatch):
     gate.set()
 
 
+@pytest.fixture
+def suspend():
+    suspended = []
+
+    def suspend(processes):
+        for process in processes:
+            process.suspend()
+            suspended.append(process)
+
+    yield suspend
+    for process in suspended:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def start(engine, count, prompt="hello", params=SHORT):
     return [asyncio.create_task(engine.generate(prompt, params)) for _ in range(count)]
 
@@ -168,11 +183,13 @@ async def test_a_costly_grammar_is_refused_and_never_compiled_here(tiny_llama, m
         assert (await engine.generate("hi", SIMPLE)).token_ids
 
 
-async def test_ten_costly_grammars_hold_nobody_up_and_end_with_the_engine(tiny_llama, monkeypatch):
+async def test_ten_costly_grammars_hold_nobody_up_and_end_with_the_engine(tiny_llama, suspend):
     async with AsyncEngine(tiny_llama, device="cpu", threads=1, grammar_seconds=100) as engine:
         costly = start(engine, 10, params=SamplingParams(json_schema=SLOW_SCHEMA))
         await until(lambda: len(trial_processes()) == 11)
         processes = trial_processes()
+        # Or they might end by themselves, before the others are served or in place of a kill.
+        suspend(processes[1:])
         assert (await engine.generate("hello", SHORT)).token_ids
         assert (await engine.generate("hello", SIMPLE)).text.strip() == "yes"
         assert not any(task.done() for task in costly)

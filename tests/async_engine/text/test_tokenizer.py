@@ -1,5 +1,6 @@
+import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -89,14 +90,18 @@ def test_lone_surrogate_is_refused(gpt2):
 
 
 def test_other_threads_run_while_a_long_prompt_is_encoded(gpt2):
-    with ThreadPoolExecutor(1) as pool:
-        encoding = pool.submit(gpt2.encode, "some more words " * 50_000)
-        turns = 0
-        while not encoding.done():
-            time.sleep(0.001)
-            turns += 1
-    assert len(encoding.result()) == 150_001
-    assert turns > 10
+    gate, interval = threading.Event(), sys.getswitchinterval()
+    other = threading.Thread(target=gate.wait)
+    other.start()
+    deadline = time.monotonic() + 30  # It only turns a hang into a failure.
+    sys.setswitchinterval(1000)  # The other thread now runs only if this one gives up the GIL.
+    try:
+        gate.set()
+        while other in threading.enumerate():
+            assert len(gpt2.encode("some more words " * 5000)) == 15_001
+            assert time.monotonic() < deadline
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_labels_that_print_alike_keep_their_own_bytes(gpt2):
