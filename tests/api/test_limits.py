@@ -25,7 +25,7 @@ from headrace.api.formats import requested_format
 from headrace.api.limits import Limits
 from headrace.api.responses.lanes import Job, Lanes
 from headrace.api.serve import within_open_file_limit
-from tests.support.fake_device import until, until_idle
+from tests.support.fake_device import FakeDevice, until, until_idle
 from tests.support.server import LAST_EVENTS, serving
 
 pytestmark = pytest.mark.anyio
@@ -182,14 +182,21 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\
 
 
 @pytest.mark.parametrize(
-    ("sent", "reply"),
-    [(b"", b""), (HEAD[:30], b""), (HEAD % 9 + b"{", b"408"), (HEAD % 10**9, b"413")],
+    ("sent", "limit", "reply"),
+    [
+        (b"", {"idle_seconds": 0.05}, b""),
+        (HEAD[:30], {"idle_seconds": 0.2}, b""),
+        (HEAD % 9 + b"{", {"body_seconds": 0.05}, b"408"),
+        (HEAD % 10**9, {}, b"413"),
+    ],
 )
-async def test_half_a_request_is_not_waited_for(engine, sent, reply):
-    limits = Limits(body_seconds=0.05, idle_seconds=0.2)
+async def test_half_a_request_is_not_waited_for(engine, sent, limit, reply):
+    # Two short limits would race each other.
+    limits = Limits(**{"idle_seconds": 9999, "body_seconds": 9999} | limit)
     async with serving(engine, limits=limits) as url, raw_connection(url) as (reader, writer):
         writer.write(sent)
-        assert (await reader.readline())[9:12] == reply
+        with anyio.fail_after(30):
+            assert (await reader.readline())[9:12] == reply
 
 
 @pytest.mark.parametrize("limit", ["max_connections", "max_sockets"])
@@ -203,10 +210,10 @@ async def test_a_full_server_says_when_to_retry_and_then_has_room(engine, limit)
             assert (await next_of(ws))["type"] == "response.incomplete"
 
 
-async def test_a_full_queue_is_overload_on_every_route(tiny_llama):
-    options = {"max_running": 1, "max_waiting": 1, "device": "fake:20"}
+async def test_a_full_queue_is_overload_on_every_route(tiny_llama, monkeypatch):
+    FakeDevice(slots=1).install(monkeypatch).hold()
     async with (
-        AsyncEngine(tiny_llama, **options) as engine,
+        AsyncEngine(tiny_llama, max_waiting=1) as engine,
         limited(engine) as http,
         http.ws_connect("/v1/responses") as ws,
     ):
@@ -296,6 +303,7 @@ async def test_a_stalled_reader_gets_its_tokens_without_a_gap_and_then_an_error(
     *pieces, last = [event.get("choices", [event])[0] for event in events]
     token_ids = [token for piece in pieces for token in piece.get("token_ids", [])]
     alone = SamplingParams(temperature=0, ignore_eos=True, max_tokens=len(token_ids))
+    assert token_ids
     assert token_ids == (await engine.generate([1], alone)).token_ids
     assert "read nothing" in last.get("response", last)["error"]["message"]
 

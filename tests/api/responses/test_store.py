@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 from array import array
 from itertools import chain, pairwise
+from types import SimpleNamespace
 
 import anyio
 import openai
@@ -72,6 +73,7 @@ async def test_each_turn_and_each_fork_costs_the_same_however_long_the_chain(sta
         sizes.append(service.store.used_bytes)
 
     costs = [after - before for before, after in pairwise(sizes)]
+    assert min(costs) > len(WORDS)
     # Three numbers in `usage` gain up to two digits each.
     assert max(costs) - min(costs) <= 3 * 2
 
@@ -128,10 +130,14 @@ async def test_the_least_recently_used_go_first_and_a_giant_pushes_out_none(stag
     assert store.used_bytes == before
 
 
-async def test_an_idle_server_forgets_old_responses(stage):
+async def test_an_idle_server_forgets_old_responses(stage, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("headrace.api.responses.store.time", clock)
     service = service_of(stage, store_seconds=0.02)
     last = await add(service)
+    await anyio.sleep(0.05)  # The timer fires, and must find that no time has passed.
     assert service.store.find(last, None)
+    clock.monotonic = lambda: 0.02
 
     await until(lambda: service.store.used_bytes == 0)
     assert not service.store.find(last, None)
