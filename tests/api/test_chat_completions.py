@@ -136,9 +136,9 @@ def test_logprobs_are_raw_unless_processed_ones_are_asked_for(chat):
     raw = chat(**fields).choices[0].logprobs.content[0]
     processed = chat(**fields, processed_logprobs=True).choices[0].logprobs.content[0]
 
-    assert all(-50 < entry.logprob < 0 for entry in raw.top_logprobs)
+    assert [-50 < entry.logprob < 0 for entry in raw.top_logprobs] == [True] * 3
     assert (processed.token, processed.logprob) == (raw.token, 0)
-    assert all(entry.logprob == -9999 for entry in processed.top_logprobs[1:])
+    assert [(entry.token, entry.logprob) for entry in processed.top_logprobs] == [(raw.token, 0)]
 
 
 def test_prompt_logprobs_stand_beside_the_choices(server, chat):

@@ -160,7 +160,7 @@ async def test_logprobs_as_ids_make_no_text(model, monkeypatch):
     assert (choice.message.content, bare.token_ids) == ("hello world", token_ids)
     records = choice.logprobs.content
     assert [record.token for record in records] == [f"token_id:{i}" for i in token_ids]
-    assert all(other.token.startswith("token_id:") for other in records[0].top_logprobs)
+    assert [other.token.partition(":")[0] for other in records[0].top_logprobs] == ["token_id"] * 5
 
 
 async def test_a_failure_part_way_reaches_the_sdk_after_the_text_before_it(model):

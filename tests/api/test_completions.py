@@ -186,7 +186,7 @@ def test_logprobs_can_be_labelled_by_id(complete, fields):
 
     ids = choice.prompt_token_ids + choice.token_ids
     assert choice.logprobs.tokens == [f"token_id:{token}" for token in ids]
-    assert all(key.startswith("token_id:") for key in choice.logprobs.top_logprobs[-1])
+    assert [key.partition(":")[0] for key in choice.logprobs.top_logprobs[-1]] == ["token_id"] * 2
 
 
 def test_without_detokenizing_the_ids_are_the_answer(complete):

@@ -145,12 +145,12 @@ async def test_an_id_beyond_the_tokenizer_is_never_drawn_or_listed(real):
 
 
 @pytest.mark.parametrize("narrowed", [{"top_k": 1}, {"structured_outputs": {"choice": ["a"]}}])
-async def test_alternatives_are_finite_when_few_tokens_are_left(real, narrowed):
+async def test_impossible_tokens_are_no_alternatives_when_few_are_left(real, narrowed):
     fields = {"max_tokens": 1, "logprobs": True, "top_logprobs": 5, "processed_logprobs": True}
     reply = await real.post("chat/completions", messages=HELLO, **fields, **narrowed)
     [entry] = reply["choices"][0]["logprobs"]["content"]
     assert entry["logprob"] == entry["top_logprobs"][0]["logprob"] == 0
-    assert all(other["logprob"] == -9999 for other in entry["top_logprobs"][1:])
+    assert len(entry["top_logprobs"]) == 1
 
 
 async def test_tokens_that_print_alike_are_both_listed(real):

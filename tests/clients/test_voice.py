@@ -56,5 +56,6 @@ def test_supersede_ends_the_reply_that_pipecat_abandons(run, tmp_path):
 
     # Prompts grow with each turn, so the long story ended before the short answer after it.
     lengths = [int(length) for length in re.findall(r'"prompt_tokens": (\d+)', server.log)]
+    assert len(lengths) >= len(TURNS)
     assert lengths == sorted(lengths)
     assert "Rome" in replies[-1]["text"]

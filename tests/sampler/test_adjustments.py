@@ -111,7 +111,7 @@ def test_padding_past_the_vocabulary_is_neither_drawn_nor_counted(make_sampler):
 
     assert not samples.failed
     assert max(samples.token_ids) < 3
-    for scores in samples.scores.values():
+    for scores in (samples.scores[0], samples.scores[1]):
         assert dict(scores.top) == pytest.approx(dict.fromkeys(range(3), -math.log(3)))
 
 

@@ -98,6 +98,7 @@ def sse_chunks(data):
     """Each frame must be one line of data, as some clients can parse nothing else."""
     *frames, done, rest = data.split(b"\n\n")
     assert (done, rest) == (b"data: [DONE]", b"")
+    assert frames, "any claim about every chunk would hold"
     assert all(frame.startswith(b"data: {") and len(frame.splitlines()) == 1 for frame in frames)
     return [strict_json(frame.removeprefix(b"data: ")) for frame in frames]
 
