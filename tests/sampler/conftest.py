@@ -33,6 +33,13 @@ def make_sampler(request):
         yield make
 
 
+@pytest.fixture(params=(*RUNNABLE_SETS, TRITON))
+def make_kernel_sampler(request):
+    """Every sampler but the reference, which would agree with itself."""
+    with sampler_factory(request.param) as make:
+        yield make
+
+
 @pytest.fixture(params=(*RUNNABLE_SETS, TRITON) if ON_CARD else RUNNABLE_SETS)
 def make_fast_sampler(request):
     """The samplers that can afford tens of thousands of draws."""

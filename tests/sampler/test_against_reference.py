@@ -70,9 +70,9 @@ def assert_same(actual, expected):
     ("vocab_size", "slots", "steps"),
     [(1, 4, 1), (31, 12, 3), (1000, 16, 3), (10_257, 6, 2), (262_144, 2, 1)],
 )
-def test_mixed_batches_match_the_reference(make_sampler, vocab_size, slots, steps):
+def test_mixed_batches_match_the_reference(make_kernel_sampler, vocab_size, slots, steps):
     rng = random.Random(vocab_size)
-    sampler, reference = make_sampler(slots, vocab_size), ReferenceSampler(slots, vocab_size)
+    sampler, reference = make_kernel_sampler(slots, vocab_size), ReferenceSampler(slots, vocab_size)
     for step in range(steps):
         # After the first step, a few slots change hands and the rest carry their counts on.
         for slot in rng.sample(range(slots), slots // 4 if step else slots):

@@ -7,7 +7,7 @@ import pytest
 
 from headrace.backends import choose
 from headrace.backends.cpu import device as cpu
-from headrace.backends.cpu.library import INSTRUCTION_SETS, supports
+from headrace.backends.cpu.library import supports
 from headrace.errors import LoadError
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Row, SlotSetup
@@ -29,8 +29,9 @@ def thread_ids():
 
 def test_default_is_the_fastest_set_on_every_usable_core(monkeypatch):
     monkeypatch.setattr(cpu, "usable_cores", lambda: 3)
+    fastest = next(filter(supports, ["avx512-bf16", "avx2", "portable"]))
     with opened() as device:
-        assert device.description == f"cpu ({next(filter(supports, INSTRUCTION_SETS))}, 3 threads)"
+        assert device.description == f"cpu ({fastest}, 3 threads)"
 
 
 def test_closing_ends_the_threads_that_were_asked_for():
