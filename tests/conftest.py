@@ -8,6 +8,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from tests.support import SMOLLM
 from tests.support.models import random_model, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,3 +23,13 @@ def anyio_backend():
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("tiny-llama"), random_model())
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    # Imported here because it needs the SDK, which `make test-gpu` does not install.
+    from tests.support.server import run_server
+
+    with run_server(tmp_path_factory.mktemp("server"), SMOLLM) as server:
+        server.wait_ready()
+        yield server

@@ -3,19 +3,11 @@ from openai import AsyncOpenAI, OpenAI
 from transformers import AutoTokenizer
 
 from tests.support import SMOLLM
-from tests.support.server import run_server
 
 
 def pytest_configure(config):
     # All that the SDK says on each call of `completions.create`.
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
-
-
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with run_server(tmp_path_factory.mktemp("server"), SMOLLM) as server:
-        server.wait_ready()
-        yield server
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.support import SMOLLM
-from tests.support.server import run_server
 
 ENVIRONMENTS = Path(__file__).parents[2] / "build" / "clients"
 
@@ -24,13 +23,6 @@ NO_OTHER_HOSTS = {
     "no_proxy": "127.0.0.1",
 }
 CLIENT_SETTINGS = ("OPENAI_", "LIVEKIT_", "GUIDELLM_", "OTEL_")
-
-
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with run_server(tmp_path_factory.mktemp("server"), SMOLLM) as server:
-        server.wait_ready()
-        yield server
 
 
 @pytest.fixture(scope="session")
