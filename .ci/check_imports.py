@@ -13,15 +13,16 @@ from pathlib import Path
 
 FOLDERS = ("async_engine", "api", "cache", "load_tests", "sampler")
 LAYERS = (
-    ("errors",),
+    ("errors", "signals"),
     ("checks",),
-    ("cache", "sampler", "results", "stats", "options"),
+    ("cache", "sampler", "results", "options"),
     ("text", "scheduling", "model"),
     ("chat", "backends"),
     ("interface", "loading", "monitoring"),
-    ("pipeline", "requests"),
+    ("pipeline",),
+    ("requests",),
     ("engine",),
-    ("replicas", "old_paths"),
+    ("replicas",),
     ("__init__",),
     ("api", "load_tests"),
 )

@@ -5,21 +5,33 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from typing import Annotated
 
 import anyio
+from msgspec import Meta
 
-from headrace.api.access import Access
-from headrace.api.flags import from_flags
+from headrace.api.access import Access, add_key_flag
+from headrace.api.flags import Positive, bounded, flags_of, given_fields
 from headrace.api.limits import Limits
 from headrace.api.logs import configure_logs
 from headrace.api.response_settings import ResponseSettings
 from headrace.api.serve import serve, within_open_file_limit
-from headrace.api.serve_flags import add_serve_flags, engine_options
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import add_chat_flags, chat
+from headrace.options import EngineOptions
 from headrace.replicas.launch import Replicas
 
 _EXIT_SECONDS = 5.0
+_COMMON = ("--device", "--quantization", "--context-length", "--kv-cache-size", "--max-running")
+_EXAMPLES = """\
+examples:
+  Serve a model to this machine, on port 8000:
+    headrace serve HuggingFaceTB/SmolLM2-360M-Instruct
+  Serve a folder in less memory, with rounded weights and a small cache:
+    headrace serve ./my-model --quantization int8 --kv-cache-size 512MiB
+  Serve other machines too, if they present a key:
+    HEADRACE_API_KEY=secret headrace serve ./my-model --host 0.0.0.0
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -28,10 +40,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _serve(flags: argparse.Namespace) -> int:
-    limits = within_open_file_limit(from_flags(Limits, flags))
-    responses = from_flags(ResponseSettings, flags)
+    limits = within_open_file_limit(Limits(**given_fields(Limits, flags)))
+    responses = ResponseSettings(**given_fields(ResponseSettings, flags))
     served = ServedModel(flags.model, responses, limits, flags.served_model_name)
-    access, options, replicas = Access.from_flags(flags), engine_options(flags), None
+    access, options, replicas = Access.from_flags(flags), given_fields(EngineOptions, flags), None
     if flags.replicas or flags.ray_address is not None:
         replicas = Replicas(flags.replicas or 1, flags.ray_address)
     configure_logs()
@@ -50,10 +62,61 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "serve a model over OpenAI's HTTP and websocket APIs"
     command = commands.add_parser("serve", help=summary, description=summary)
-    add_serve_flags(command)
+    _add_serve_flags(command)
     command.set_defaults(run=_serve)
     summary = "talk to a running server from the terminal"
     command = commands.add_parser("chat", help=summary, description=summary)
     add_chat_flags(command)
     command.set_defaults(run=chat)
     return parser
+
+
+def _add_serve_flags(command: argparse.ArgumentParser) -> None:
+    command.usage, command.epilog = "%(prog)s MODEL [options]", _EXAMPLES
+    command.formatter_class = argparse.RawDescriptionHelpFormatter
+    command.add_argument(
+        "model", metavar="MODEL", help="a Hugging Face Hub name, or a folder of safetensors"
+    )
+    group = command.add_argument_group
+    common, engine = group("common options"), group("tuning the engine")
+    _add_server_flags(common)
+    for name, arguments in flags_of(EngineOptions, checks_itself=True):
+        (common if name in _COMMON else engine).add_argument(name, **arguments)
+    Access.add_flags(group("browsers and proxies"))
+    for section, settings in (
+        (group("the Responses API"), ResponseSettings),
+        (group("limits on clients"), Limits),
+    ):
+        for name, arguments in flags_of(settings):
+            section.add_argument(name, **arguments)
+    _add_replica_flags(group("replicas, which need the extra [ray]"))
+
+
+def _add_server_flags(group: "argparse._ArgumentGroup") -> None:
+    flag = group.add_argument
+    flag("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
+    flag(
+        "--port",
+        type=bounded(int, Annotated[int, Meta(ge=0, le=65535)]),
+        default=8000,
+        help="port to listen on; 0 picks a free one and logs it (default: %(default)s)",
+    )
+    add_key_flag(group, "the key that clients must present")
+    flag("--served-model-name", metavar="NAME", help="the name clients use (default: MODEL)")
+
+
+def _add_replica_flags(group: "argparse._ArgumentGroup") -> None:
+    flag = group.add_argument
+    flag(
+        "--replicas",
+        type=bounded(int, Positive),
+        metavar="N",
+        help="run N engines on Ray Serve, each with a GPU or a share of the cores; "
+        "the engine flags apply to each (default: one engine, in this process)",
+    )
+    flag(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="run the replicas on this Ray cluster, or with auto on the one that this machine "
+        "is part of (default: start a Ray on loopback)",
+    )

@@ -1,54 +1,71 @@
-"""Command-line flags: the kinds of value they take, and dataclasses whose fields are flags."""
+"""Command-line flags from a dataclass: a field gives the name, the type, and the help."""
 
 import argparse
-import math
+import ast
 import re
-from collections.abc import Callable
-from dataclasses import field, fields
-from typing import TYPE_CHECKING, Any, TypeVar
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from inspect import getsource
+from itertools import pairwise
+from typing import Annotated, Any
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
+import msgspec
+from msgspec import Meta, inspect
 
-T = TypeVar("T", bound="DataclassInstance")
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
-
-def flag(
-    default: float,
-    kind: Callable[[str], float],
-    meaning: str,
-    least: float = 0,
-    most: float = math.inf,
-) -> Any:
-    """A dataclass field for a number, with its arguments for argparse."""
-
-    def within(text: str) -> float:
-        if (value := kind(text)) < least:
-            raise argparse.ArgumentTypeError(f"{text} is below the least, {least}")
-        if value > most:
-            raise argparse.ArgumentTypeError(f"{text} is above the most, {most}")
-        return value
-
-    metavar = "SIZE" if kind is byte_size else "N" if kind is count else "SECONDS"
-    ceiling = "" if most == math.inf else f", at most {most}"
-    shown = f"{meaning} (default: %(default)s{ceiling})"
-    return field(default=default, metadata={"type": within, "metavar": metavar, "help": shown})
+_FLAG_NAMES = {"kv_cache_bytes": "kv_cache_size"}
 
 
-def add_flags(group: "argparse._ArgumentGroup", settings: "type[DataclassInstance]") -> None:
-    for each in fields(settings):
-        name = "--" + each.name.replace("_", "-")
-        group.add_argument(name, default=each.default, **each.metadata)
+def flags_of(settings: Any, checks_itself: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Arguments for argparse. A class that checks itself gets only the flags that were given."""
+    meanings = _docstrings(settings)
+    for field in fields(settings):
+        name, meaning = _FLAG_NAMES.get(field.name, field.name), meanings[field.name]
+        default = argparse.SUPPRESS if checks_itself else field.default
+        arguments: dict[str, Any] = {"dest": field.name, "default": default}
+        kind, ceiling = inspect.type_info(field.type), ""
+        match kind.types[0] if isinstance(kind, inspect.UnionType) else kind:
+            case inspect.BoolType() if field.default:
+                name, meaning, arguments["action"] = (
+                    f"no_{name}",
+                    f"do not {meaning}",
+                    "store_false",
+                )
+            case inspect.BoolType():
+                arguments["action"] = "store_true"
+            case inspect.LiteralType(values):
+                arguments["choices"] = values
+            case inspect.FloatType():
+                arguments |= {"type": float, "metavar": "SECONDS"}
+            case inspect.IntType() if field.name.endswith("_bytes"):
+                arguments |= {"type": byte_size, "metavar": "SIZE"}
+            case inspect.IntType(le=most):
+                arguments |= {"type": int, "metavar": "N"}
+                ceiling = f", at most {most}" if most and not checks_itself else ""
+        if "type" in arguments and not checks_itself:
+            arguments["type"] = bounded(arguments["type"], field.type)
+        if not isinstance(field.default, bool | None):
+            meaning += f" (default: {field.default}{ceiling})"
+        yield "--" + name.replace("_", "-"), arguments | {"help": meaning}
 
 
-def from_flags(settings: type[T], flags: argparse.Namespace) -> T:
-    return settings(**{each.name: getattr(flags, each.name) for each in fields(settings)})
+def given_fields(settings: Any, flags: argparse.Namespace) -> Any:
+    """Keyword arguments for the dataclass."""
+    return {each.name: getattr(flags, each.name) for each in fields(settings) if each.name in flags}
 
 
-def port_number(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
+def bounded(parse: Callable[[str], float], kind: Any) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        try:
+            return msgspec.convert(parse(text), kind)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} is not allowed: {error}") from None
+
+    return read
 
 
 def byte_size(text: str) -> int:
@@ -61,28 +78,12 @@ def byte_size(text: str) -> int:
     return int(float(number) * base ** " kmgt".index(prefix or " "))
 
 
-def count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def positive_count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
-    return int(text)
-
-
-def seconds(text: str) -> float:
-    if not (value := seconds_or_zero(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
-    return value
-
-
-def seconds_or_zero(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+def _docstrings(settings: Any) -> dict[str, str]:
+    """Each field's, as the phrase that help is made of. Python itself does not keep them."""
+    [declaration] = ast.parse(getsource(settings)).body
+    meanings = {}
+    for pair in pairwise(ast.iter_child_nodes(declaration)):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                meanings[name] = text[0].lower() + text[1:].removesuffix(".")
+    return meanings

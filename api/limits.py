@@ -1,23 +1,21 @@
 """Bounds on what one client can make the server hold or wait for."""
 
+import sys
+from collections.abc import Sized
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 
 from headrace import Chat, InvalidRequest, SamplingParams
-from headrace.api.flags import byte_size, count, flag, seconds, seconds_or_zero
+from headrace.api.flags import Count, Positive, Seconds
 from headrace.chat.prompt import Prompt
 from headrace.checks import MAX_DEPTH, MAX_SCHEMA_SIZE
 from headrace.sampler.params import MAX_CHOICES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS
 
-MAX_BODY_BYTES = 32 * 2**20
-"""A million token ids take about 7 MiB."""
-
 _WRAPPING_DEPTH = 28
 """Room for what a request puts around its messages and tools, whose depth the engine bounds."""
-
-MAX_COMPLETION_CHOICES = 4096
-MAX_SOCKET_RESPONSES = 1024
 
 MAX_BACKGROUND_SECONDS = 3600.0
 """A background response that waits for credit from a client that is gone must end some day."""
@@ -33,38 +31,41 @@ LISTEN_BACKLOG = 2048
 class Limits:
     """Each field is the flag of the same name."""
 
-    max_body_bytes: int = flag(
-        MAX_BODY_BYTES, byte_size, "largest body, decompressed, or websocket message", 1
-    )
+    # A million token ids take about 7 MiB.
+    max_body_bytes: Positive = 32 * 2**20
+    """Largest body, decompressed, or websocket message."""
     # Python's own recursion limit lies not far above the highest.
-    max_json_depth: int = flag(MAX_DEPTH + _WRAPPING_DEPTH, count, "nesting of a request", 1, 256)
-    max_json_values: int = flag(
-        2**21, count, "values in a request; an object, array or key counts as 8", 1
-    )
-    max_n: int = flag(MAX_CHOICES, count, "choices for one prompt", 1, MAX_CHOICES)
-    max_choices: int = flag(MAX_COMPLETION_CHOICES, count, "prompts times n in a request", 1)
-    max_stop_strings: int = flag(
-        MAX_STOP_STRINGS, count, "stop strings in a request", 0, MAX_STOP_STRINGS
-    )
-    max_logprobs: int = flag(
-        MAX_TOP_LOGPROBS, count, "alternatives for each token", 0, MAX_TOP_LOGPROBS
-    )
-    max_schema_bytes: int = flag(
-        MAX_SCHEMA_SIZE, byte_size, "a schema, regex, list of choices or list of tools, as JSON"
-    )
-    max_connections: int = flag(16384, count, "open connections, websockets included", 1)
-    max_sockets: int = flag(8192, count, "open websockets")
-    max_socket_lanes: int = flag(MAX_SOCKET_RESPONSES, count, "busy lanes on one websocket", 1)
-    max_socket_responses: int = flag(
-        MAX_SOCKET_RESPONSES, count, "responses running or queued on one websocket", 1
-    )
-    body_seconds: float = flag(120.0, seconds, "time to send a request's body")
-    idle_seconds: float = flag(120.0, seconds, "time to send the next request's headers")
-    stall_seconds: float = flag(300.0, seconds, "time that a client may leave its reply unread")
+    max_json_depth: Annotated[int, Meta(ge=1, le=256)] = MAX_DEPTH + _WRAPPING_DEPTH
+    """Nesting of a request."""
+    max_json_values: Positive = 2**21
+    """Values in a request; an object, array or key counts as 8."""
+    max_n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = MAX_CHOICES
+    """Choices for one prompt."""
+    max_choices: Positive = 4096
+    """Prompts times n in a request."""
+    max_stop_strings: Annotated[int, Meta(ge=0, le=MAX_STOP_STRINGS)] = MAX_STOP_STRINGS
+    """Stop strings in a request."""
+    max_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = MAX_TOP_LOGPROBS
+    """Alternatives for each token."""
+    max_schema_bytes: Count = MAX_SCHEMA_SIZE
+    """A schema, regex, list of choices or list of tools, as JSON."""
+    max_connections: Positive = 16384
+    """Open connections, websockets included."""
+    max_sockets: Count = 8192
+    """Open websockets."""
+    max_socket_lanes: Positive = 1024
+    """Busy lanes on one websocket."""
+    max_socket_responses: Positive = 1024
+    """Responses running or queued on one websocket."""
+    body_seconds: Seconds = 120.0
+    """Time to send a request's body."""
+    idle_seconds: Seconds = 120.0
+    """Time to send the next request's headers."""
+    stall_seconds: Seconds = 300.0
+    """Time that a client may leave its reply unread."""
     # Kubernetes kills after 30, and the last events must leave before that.
-    grace_seconds: float = flag(
-        20.0, seconds_or_zero, "time that streams get to finish after a signal"
-    )
+    grace_seconds: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 20.0
+    """Time that streams get to finish after a signal."""
 
     @property
     def max_socket_bytes(self) -> int:
@@ -78,14 +79,10 @@ class Limits:
             ("logprobs", params.logprobs or 0, self.max_logprobs, "alternatives"),
             ("prompt_logprobs", params.prompt_logprobs or 0, self.max_logprobs, "alternatives"),
         ]
-        schemas = {
-            "json_schema": params.json_schema,
-            "regex": params.regex,
-            "choice": params.choice,
-            "tools": prompt.tools if isinstance(prompt, Chat) else None,
-        }
+        schemas = {name: getattr(params, name)} if (name := params.format_field) else {}
+        schemas["tools"] = prompt.tools if isinstance(prompt, Chat) else None
         for param, schema in schemas.items():
-            if schema:
+            if schema and isinstance(schema, Sized):
                 size = len(msgspec.json.encode(schema))
                 sizes.append((param, size, self.max_schema_bytes, "bytes"))
         for param, size, limit, unit in sizes:

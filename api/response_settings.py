@@ -1,9 +1,9 @@
 """What an operator may set about responses."""
 
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+from dataclasses import dataclass
+from typing import Literal
 
-from headrace.api.flags import byte_size, count, flag, seconds
+from headrace.api.flags import Count, Seconds
 
 Supersede = Literal["none", "lane", "socket"]
 
@@ -12,14 +12,13 @@ Supersede = Literal["none", "lane", "socket"]
 class ResponseSettings:
     """Each field is the flag of the same name."""
 
-    supersede: Supersede = field(
-        default="none",
-        metadata={
-            "choices": get_args(Supersede),
-            "help": "what a new response on a socket cancels first (default: %(default)s)",
-        },
-    )
-    store_bytes: int = flag(256 * 2**20, byte_size, "memory for ended responses, such as 64MiB")
-    store_seconds: float = flag(3600.0, seconds, "time for which an unused response is kept")
-    max_background: int = flag(256, count, "most background responses unfinished at once")
-    ping_seconds: float = flag(20.0, seconds, "time between websocket pings")
+    supersede: Supersede = "none"
+    """What a new response on a socket cancels first."""
+    store_bytes: Count = 256 * 2**20
+    """Memory for responses that have ended."""
+    store_seconds: Seconds = 3600.0
+    """Time for which an unused response is kept."""
+    max_background: Count = 256
+    """Most background responses unfinished at once."""
+    ping_seconds: Seconds = 20.0
+    """Time between websocket pings."""

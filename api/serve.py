@@ -9,11 +9,11 @@ import sys
 import time
 from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from importlib import import_module
 
 import anyio
-import anyio.to_thread
 
+import headrace
 from headrace import LoadError
 from headrace.api.access import Access
 from headrace.api.app import listening
@@ -24,9 +24,6 @@ from headrace.api.served_model import ServedModel
 from headrace.interface import Engine
 from headrace.options import EngineKeywords
 from headrace.replicas.launch import Replicas
-
-if TYPE_CHECKING:
-    from headrace import AsyncEngine
 
 _OWN_FILES = 256
 """For the model's files, pipes to helper processes, and connections that are being refused."""
@@ -59,10 +56,11 @@ async def serve(
     started = time.monotonic()
     model, stop = served.model, anyio.Event()
     connections = Connections(served.limits)
+    engine: Engine | None = None
 
     def on_signal(number: int) -> None:
         # Even while no replica runs, there are applications to delete from the cluster.
-        can_close = served.ready or (replicas is not None and served.has_loaded)
+        can_close = served.ready or (replicas is not None and engine is not None)
         if stop.is_set() or not can_close:
             # A second signal, or no stream to end. A download or an import cannot be interrupted.
             if replicas:
@@ -113,16 +111,10 @@ async def _load(
     with closing(progress):
         if replicas:
             return await stack.enter_async_context(replicas.open(model, options, progress.update))
-        engine_type = await anyio.to_thread.run_sync(_import_engine)
-        engine = engine_type(model, on_progress=progress.update, **options)
+        # Importing torch takes seconds, during which /health and signals must be answered.
+        await anyio.to_thread.run_sync(import_module, "headrace.engine")
+        engine = headrace.AsyncEngine(model, on_progress=progress.update, **options)
         return await stack.enter_async_context(engine)
-
-
-def _import_engine() -> "type[AsyncEngine]":
-    """Importing torch takes seconds, during which /health and signals must be answered."""
-    from headrace import AsyncEngine
-
-    return AsyncEngine
 
 
 async def _wait_for_end(served: ServedModel, connections: Connections, stop: anyio.Event) -> int:

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from headrace import EngineError, SamplingParams, Stats, Stream, Tokenizer, Usage
+from headrace import EngineError, SamplingParams, Stats, Stream, Tokenizer
 from headrace.api.connections import current_connection
 from headrace.api.errors import ApiError
 from headrace.api.limits import Limits
@@ -42,12 +42,8 @@ class ServedModel(Engine):
         self._engine = engine
 
     @property
-    def has_loaded(self) -> bool:
-        return self._engine is not None
-
-    @property
     def ready(self) -> bool:
-        return self.has_loaded and self._loaded().ready and not self.is_draining
+        return self._engine is not None and self._engine.ready and not self.is_draining
 
     @property
     def device(self) -> str:
@@ -106,7 +102,14 @@ class ServedModel(Engine):
                 finally:
                     metered.end("abort")
                     on_stall.discard(stream.fail)
-                    _log_ending(request_id, stream.usage, time.monotonic() - started)
+                    log.info(
+                        "request ended",
+                        id=request_id,
+                        prompt_tokens=stream.usage.prompt_tokens,
+                        cached_tokens=stream.usage.cached_tokens,
+                        output_tokens=stream.usage.completion_tokens,
+                        seconds=round(time.monotonic() - started, 3),
+                    )
         finally:
             self.open_streams -= 1
 
@@ -114,14 +117,3 @@ class ServedModel(Engine):
         if self._engine is None:
             raise EngineError("the model is still loading")
         return self._engine
-
-
-def _log_ending(request_id: str, usage: Usage, seconds: float) -> None:
-    log.info(
-        "request ended",
-        id=request_id,
-        prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.cached_tokens,
-        output_tokens=usage.completion_tokens,
-        seconds=round(seconds, 3),
-    )

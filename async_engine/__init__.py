@@ -1,15 +1,14 @@
 """An async streaming engine for language models."""
 
+import sys
 from typing import TYPE_CHECKING
 
-from headrace import old_paths as _old_paths
 from headrace.chat.prompt import Chat
 from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import EngineError, GenerationError, InvalidRequest, LoadError, OverloadedError
 from headrace.interface import Stream
-from headrace.results import Delta, Logprob, Part, Progress, Result, Usage
+from headrace.results import Delta, Logprob, Part, Progress, Result, Stats, Usage
 from headrace.sampler.params import SamplingParams
-from headrace.stats import Stats
 
 if TYPE_CHECKING:
     from headrace.engine import AsyncEngine
@@ -24,7 +23,17 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_old_paths.register()
+# Programs may import a public type from the module that held it in a release.
+for _old, _new in {
+    "headrace.admission": "headrace.chat.prompt",
+    "headrace.sampler.validation": "headrace.checks",
+    "headrace.stats": "headrace.results",
+    "headrace.stream": "headrace.interface",
+    "headrace.text.tokenizer": "headrace.chat.tokenizer",
+}.items():
+    _package, _, _name = _old.rpartition(".")
+    sys.modules[_old] = sys.modules[_new]
+    setattr(sys.modules[_package], _name, sys.modules[_new])
 
 __all__ = [
     "AsyncEngine",

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from typing import Self, Unpack
 
 import anyio
@@ -16,32 +15,16 @@ from headrace.errors import EngineError, LoadError
 from headrace.interface import Engine, Stream
 from headrace.loading import LoadedModel, load
 from headrace.monitoring.trace import Trace
-from headrace.monitoring.watchdog import watch
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
 from headrace.requests.intake import Intake
 from headrace.requests.local_stream import LocalStream
 from headrace.requests.waker import Waker
-from headrace.results import Progress
+from headrace.results import Progress, Stats
 from headrace.sampler.params import SamplingParams
-from headrace.stats import Stats
 
 # Closing waits for the steps in flight. After this long it goes on in the background.
 _CLOSING_SECONDS = 10
-
-
-@dataclass(slots=True)
-class _Running:
-    model: LoadedModel
-    pipeline: Pipeline
-    intake: Intake
-    loop: asyncio.AbstractEventLoop
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    waker: Waker = field(default_factory=Waker)
-    failed: anyio.Event = field(default_factory=anyio.Event)
-    streams: set[Stream] = field(default_factory=set)
-    stopped: bool = False
-    failure: BaseException | None = None
 
 
 class AsyncEngine(Engine):
@@ -72,23 +55,16 @@ class AsyncEngine(Engine):
         options = self._options
         trace = await anyio.to_thread.run_sync(Trace, options.trace) if options.trace else None
         model = await load(self.model, options, self._on_progress)
-        pipeline = Pipeline(
-            model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
-        )
-        intake = Intake(model, pipeline.sequences, options.max_waiting)
-        self._running = _Running(model, pipeline, intake, asyncio.get_running_loop())
-        # Not in a task group, which only the task that entered it may leave: an application's
-        # start-up and shut-down hooks often run in two.
-        self._task = asyncio.create_task(_run(self._running, options.step_timeout, trace))
+        self._running = _Running(model, options, trace)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         running = self._started()
-        if not self._task.done():
-            _check_loop(running)
+        if not running.task.done():
+            running.check_loop()
             running.scope.cancel()
             with anyio.CancelScope(shield=True):
-                await asyncio.shield(self._task)
+                await asyncio.shield(running.task)
 
     @property
     def ready(self) -> bool:
@@ -120,15 +96,15 @@ class AsyncEngine(Engine):
         self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
     ) -> AsyncIterator[Stream]:
         running = self._started()
-        _check_alive(running)
+        running.check_alive()
         params = SamplingParams() if params is None else params
         try:
             token_ids, choices = await running.intake.prepare(prompt, params, window)
         except Exception:
-            _check_alive(running)  # Closing breaks the preparations under way.
+            running.check_alive()  # Closing breaks the preparations under way.
             raise
-        _check_alive(running)
-        stream = LocalStream(running.pipeline.sequences, running.waker, token_ids, choices)
+        running.check_alive()
+        stream = LocalStream(running.pipeline, running.waker, token_ids, choices)
         running.streams.add(stream)
         try:
             yield stream
@@ -137,67 +113,82 @@ class AsyncEngine(Engine):
             running.streams.remove(stream)
             stream.abort()
 
-    def _started(self) -> _Running:
+    def _started(self) -> "_Running":
         if self._running is None:
             raise EngineError("the engine is not open: use it inside `async with`")
         return self._running
 
 
-async def _run(running: _Running, step_timeout: float, trace: Trace | None) -> None:
-    """A stage's failure stops here, so that it never cancels the code around the engine."""
-    try:
-        with running.scope:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(running.pipeline.run)
-                tasks.start_soon(running.waker.run)
-                tasks.start_soon(watch, running.pipeline.steps, step_timeout)
-    except BaseExceptionGroup as group:  # A panic in Rust is no `Exception`.
-        running.failure = group
-        while isinstance(running.failure, BaseExceptionGroup):
-            running.failure = running.failure.exceptions[0]
-        running.failed.set()
-    finally:
-        running.stopped = True
-        running.intake.close()
-        for stream in running.streams:
-            stream.fail(_stop_error(running))
-        with anyio.CancelScope(shield=True):
-            try:
-                await _close(running.model, max(1, min(step_timeout, _CLOSING_SECONDS)))
-                if trace:
-                    await anyio.to_thread.run_sync(trace.save)
-            except Exception as error:
-                if running.failure is None:
-                    raise
-                # A device that has failed may well fail to close, and the caller is still running.
-                running.failure.add_note(f"closing the device then failed too: {error!r}")
+class _Running:
+    """One opening of an engine, from its loaded model to its end."""
 
-
-async def _close(model: LoadedModel, seconds: float) -> None:
-    closer = Daemon("close")
-    closed = closer.submit(model.close)
-    closer.stop()
-    with anyio.move_on_after(seconds):
-        await asyncio.wrap_future(closed)
-        closer.join()
-
-
-def _check_alive(running: _Running) -> None:
-    if running.stopped:
-        raise _stop_error(running)
-    _check_loop(running)
-
-
-def _check_loop(running: _Running) -> None:
-    if asyncio.get_running_loop() is not running.loop:
-        raise EngineError(
-            "the engine belongs to the event loop that opened it: "
-            "from another thread, use asyncio.run_coroutine_threadsafe"
+    def __init__(self, model: LoadedModel, options: EngineOptions, trace: Trace | None) -> None:
+        self.model = model
+        self.pipeline = Pipeline(
+            model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
         )
+        self.intake = Intake(model, self.pipeline.scheduler, options.max_waiting)
+        self.waker = Waker()
+        self.streams: set[Stream] = set()
+        self.scope = anyio.CancelScope()
+        self.stopped = False
+        self.failed = anyio.Event()
+        self.failure: BaseException | None = None
+        # Not in a task group, which only the task that entered it may leave: an application's
+        # start-up and shut-down hooks often run in two.
+        self.task = asyncio.create_task(self._run(options.step_timeout, trace))
 
+    async def _run(self, step_timeout: float, trace: Trace | None) -> None:
+        """A stage's failure stops here, so that it never cancels the code around the engine."""
+        try:
+            with self.scope:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self.pipeline.run)
+                    tasks.start_soon(self.waker.run)
+                    tasks.start_soon(self.pipeline.monitor.watch, step_timeout)
+        except BaseExceptionGroup as group:  # A panic in Rust is no `Exception`.
+            self.failure = group
+            while isinstance(self.failure, BaseExceptionGroup):
+                self.failure = self.failure.exceptions[0]
+            self.failed.set()
+        finally:
+            self.stopped = True
+            self.intake.close()
+            for stream in self.streams:
+                stream.fail(self._stop_error())
+            with anyio.CancelScope(shield=True):
+                try:
+                    await self._close(max(1, min(step_timeout, _CLOSING_SECONDS)))
+                    if trace:
+                        await anyio.to_thread.run_sync(trace.save)
+                except Exception as error:
+                    if self.failure is None:
+                        raise
+                    # A failed device may well fail to close, and the caller is still running.
+                    self.failure.add_note(f"closing the device then failed too: {error!r}")
 
-def _stop_error(running: _Running) -> EngineError:
-    cause = running.failure
-    error = EngineError(f"the engine failed: {cause!r}" if cause else "the engine is closed")
-    error.__cause__ = cause
-    return error
+    async def _close(self, seconds: float) -> None:
+        closer = Daemon("close")
+        closed = closer.submit(self.model.close)
+        closer.stop()
+        with anyio.move_on_after(seconds):
+            await asyncio.wrap_future(closed)
+            closer.join()
+
+    def check_alive(self) -> None:
+        if self.stopped:
+            raise self._stop_error()
+        self.check_loop()
+
+    def check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self.task.get_loop():
+            raise EngineError(
+                "the engine belongs to the event loop that opened it: "
+                "from another thread, use asyncio.run_coroutine_threadsafe"
+            )
+
+    def _stop_error(self) -> EngineError:
+        cause = self.failure
+        error = EngineError(f"the engine failed: {cause!r}" if cause else "the engine is closed")
+        error.__cause__ = cause
+        return error

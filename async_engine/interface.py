@@ -6,9 +6,8 @@ from typing import Protocol, Self, runtime_checkable
 
 from headrace.chat.prompt import Prompt
 from headrace.chat.tokenizer import Tokenizer
-from headrace.results import Delta, Result, Usage, joined
+from headrace.results import Delta, Result, Stats, Usage, joined
 from headrace.sampler.params import SamplingParams
-from headrace.stats import Stats
 
 MAX_UNREAD_TOKENS = 256
 """A choice this far ahead of its reader is paused until the reader catches up."""

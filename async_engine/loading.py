@@ -80,10 +80,8 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     folder = find_model(name, options.revision, report, config_only=is_dummy)
     is_ours = read_json(folder / "config.json").get("model_type") in FAMILIES
     config = (read_config if is_ours else HfConfig)(folder, options.context_length)
-
-    open_weights = RandomWeights if is_dummy else partial(Checkpoint, folder, report)
     if is_dummy:
-        device = open_device(config, open_weights, config.vocab_size, options)
+        device = open_device(config, RandomWeights, config.vocab_size, options)
         return LoadedModel(
             device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()
         )
@@ -102,7 +100,7 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
         max_characters=options.grammar_characters,
         max_cpu_seconds=options.grammar_seconds,
     )
-    device = open_device(config, open_weights, vocab_size, options)
+    device = open_device(config, partial(Checkpoint, folder, report), vocab_size, options)
     return LoadedModel(
         device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars
     )

@@ -1,8 +1,8 @@
 """How an engine is set up."""
 
 import re
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, TypedDict
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal, TypedDict
 
 from msgspec import Meta
 
@@ -14,71 +14,45 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["safetensors", "dummy"]
 
 
-def _option(default: object, meaning: str, metavar: str | None = None) -> Any:
-    """`headrace serve` makes a flag of each option, and shows its meaning in `--help`."""
-    return field(default=default, metadata={"help": meaning, "metavar": metavar})
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineOptions:
-    device: str = _option(
-        "auto",
-        "auto, cuda, cuda:N, cpu (native kernels), reference (plain torch), "
-        "or fake:MILLISECONDS for load tests, whose steps take that long and make up their tokens",
-    )
-    load_format: LoadFormat = _option(
-        "safetensors",
-        "dummy makes random weights from config.json alone, for benchmarks; "
-        "it has no tokenizer, so prompts must be token ids",
-    )
-    dtype: Dtype = _option(
-        "auto", "type of the weights and the KV cache; the native CPU kernels take bfloat16 alone"
-    )
-    quantization: Literal["int8"] | None = _option(
-        None, "round the weights as they are loaded, for the native CPU kernels"
-    )
-    revision: str | None = _option(None, "a branch, tag or commit of a Hub model")
-    overlap: bool = _option(
-        True, "work on the next step while this one is turned into text; no token changes"
-    )
-    speculate: bool = _option(
-        False, "guess tokens from the request's own text while few streams run; no token changes"
-    )
-    trace: str | None = _option(
-        None, "on closing, write a timeline of the stages for Perfetto", "FILE"
-    )
-    context_length: _Positive | None = _option(
-        None, "most tokens in a prompt and its output together (default: the model's own)", "TOKENS"
-    )
-    kv_cache_bytes: _Positive | None = _option(
-        None,
-        "size of the KV cache, such as 512MiB or 4GB (default: follows the memory available)",
-        "SIZE",
-    )
-    max_running: Annotated[int, Meta(ge=1, le=2**16)] | None = _option(
-        None, "most sequences generating at once; the rest wait (default: CPU 128, GPU 256)", "N"
-    )
-    max_waiting: Annotated[int, Meta(ge=0, le=2**62)] = _option(
-        16_384, "most sequences queued; more are refused as overload", "N"
-    )
-    step_timeout: Annotated[float, Meta(ge=0.01, le=1e9)] = _option(
-        600.0, "a step that takes longer fails the engine", "SECONDS"
-    )
-    grammar_characters: _Positive = _option(
-        MAX_SCHEMA_SIZE, "longest schema, regex or set of tools that is enforced, as JSON", "N"
-    )
-    grammar_seconds: Annotated[float, Meta(ge=1e-3, le=1e6)] = _option(
-        3.0, "CPU time that compiling a schema, a regex or a set of tools may take", "SECONDS"
-    )
-    step_tokens: Annotated[int, Meta(ge=1, le=2**17)] | None = _option(
-        None,
-        "most tokens computed in one step; longer prompts are read in chunks "
-        "(default: CPU 256, GPU 4096)",
-        "TOKENS",
-    )
-    threads: Annotated[int, Meta(ge=1, le=1024)] | None = _option(
-        None, "threads of the native CPU kernels (default: one for each usable core)", "N"
-    )
+    """`headrace serve` has a flag for each field, with the field's docstring as its help."""
+
+    device: str = "auto"
+    """One of auto, cuda, cuda:N, cpu (native kernels) and reference (plain torch), or for load
+    tests fake:MILLISECONDS, whose steps take that long and make up their tokens."""
+    load_format: LoadFormat = "safetensors"
+    """With dummy the weights are random and there is no tokenizer, so prompts must be token ids."""
+    dtype: Dtype = "auto"
+    """Type of the weights and the KV cache; the native CPU kernels take bfloat16 alone."""
+    quantization: Literal["int8"] | None = None
+    """Round the weights as they are loaded, for the native CPU kernels."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hub model."""
+    overlap: bool = True
+    """Work on the next step while the last one is turned into text; no token changes."""
+    speculate: bool = False
+    """Guess tokens from the request's own text while few streams run; no token changes."""
+    trace: str | None = None
+    """A file that gets a timeline of the stages, for Perfetto, when the engine closes."""
+    context_length: _Positive | None = None
+    """Most tokens in a prompt and its output together (default: the model's own)."""
+    kv_cache_bytes: _Positive | None = None
+    """Size of the KV cache (default: follows the memory available)."""
+    max_running: Annotated[int, Meta(ge=1, le=2**16)] | None = None
+    """Most sequences generating at once; the rest wait (default: CPU 128, GPU 256)."""
+    max_waiting: Annotated[int, Meta(ge=0, le=2**62)] = 16_384
+    """Most sequences queued beyond those that can run; more are refused as overload."""
+    step_timeout: Annotated[float, Meta(ge=0.01, le=1e9)] = 600.0
+    """A step that takes longer fails the engine."""
+    grammar_characters: _Positive = MAX_SCHEMA_SIZE
+    """Longest schema, regex or set of tools that is enforced, as JSON."""
+    grammar_seconds: Annotated[float, Meta(ge=1e-3, le=1e6)] = 3.0
+    """Most CPU time for compiling a schema, a regex or a set of tools."""
+    step_tokens: Annotated[int, Meta(ge=1, le=2**17)] | None = None
+    """Most tokens in a step; longer prompts are read in chunks (default: CPU 256, GPU 4096)."""
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    """Threads of the native CPU kernels (default: one for each core this process may use)."""
 
     def __post_init__(self) -> None:
         try:

@@ -8,6 +8,7 @@ Forward and sample only put work on the device's queue. So with two steps in fli
 runs step N while the host turns step N-1 into text and plans step N+1.
 """
 
+from collections.abc import Callable
 from contextlib import closing
 
 import anyio
@@ -19,11 +20,10 @@ from headrace.backends.host import usable_cores
 from headrace.monitoring.monitor import Monitor
 from headrace.monitoring.trace import Trace
 from headrace.sampler.mask_thread import MaskThread
-from headrace.scheduling.active_sequences import ActiveSequences
 from headrace.scheduling.in_flight import StepsInFlight
 from headrace.scheduling.prefill_budget import PrefillBudget
 from headrace.scheduling.scheduler import Scheduler
-from headrace.scheduling.step import Step
+from headrace.scheduling.step import Step, StepOutput
 
 
 class Pipeline:
@@ -35,15 +35,16 @@ class Pipeline:
         speculate: bool = False,
         trace: Trace | None = None,
     ) -> None:
+        self._steps = StepsInFlight(STEPS_IN_FLIGHT if overlap else 1)
+        self.scheduler = Scheduler(device.capacity, speculate=speculate)
+        self.receivers: dict[int, Callable[[StepOutput], None]] = {}
+        """Who gets the output of each sequence, by its key."""
+        self.monitor = Monitor(self.scheduler, self._steps, trace)
         self._device = device
-        self._scheduler = Scheduler(device.capacity, speculate=speculate)
         self._prefill_budget = PrefillBudget()
         self._masks = MaskThread(usable_cores())
         # Keeps the device's order at forward N, sample N, forward N+1.
         self._turn = anyio.Semaphore(1, fast_acquire=True)
-        self.steps = StepsInFlight(STEPS_IN_FLIGHT if overlap else 1)
-        self.sequences = ActiveSequences(self._scheduler)
-        self.monitor = Monitor(self._scheduler, self.steps, trace)
 
     async def run(self) -> None:
         """Run until cancelled, or until a stage raises."""
@@ -61,15 +62,15 @@ class Pipeline:
     async def _schedule(self, outbox: Outbox[Step]) -> None:
         """Choose the next step's tokens, before those of the step ahead of it are known."""
         while True:
-            await self.steps.wait_for_room()
+            await self._steps.wait_for_room()
             with self.monitor.timing("schedule"):
-                step = self._scheduler.plan(self._prefill_budget.tokens)
+                step = self.scheduler.plan(self._prefill_budget.tokens)
             if step:
-                self.steps.note_planned()
+                self._steps.note_planned()
                 outbox.send_nowait(step)
             else:
-                self.steps.note_nothing_to_plan()
-                await self.sequences.wait_for_change()
+                self._steps.note_nothing_to_plan()
+                await self.scheduler.changed.wait()
 
     async def _forward(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
         """Queue the model's pass over those tokens. The logits stay on the device."""
@@ -85,12 +86,12 @@ class Pipeline:
             masks = None
             if step.constraints:
                 # A grammar's mask follows from the last token, and is made while forward runs.
-                await self.steps.wait_for_commits()
+                await self._steps.wait_for_commits()
                 with self.monitor.timing("sample"):
                     masks = await self._masks.make(step.constraints)
             with self.monitor.timing("sample"):
                 self._device.enqueue_sample(step, masks)
-            self.steps.note_sampled()
+            self._steps.note_sampled()
             self._turn.release()
             outbox.send_nowait(step)
 
@@ -99,9 +100,11 @@ class Pipeline:
         async for step in inbox:
             landed = await self._device.receive()
             with self.monitor.committing(step, landed):
-                outputs = self.sequences.commit(landed.samples)
+                outputs = self.scheduler.commit(landed.samples)
                 self._prefill_budget.observe(step, landed.finished - landed.started)
-            self.steps.note_committed()
-            await self.steps.wait_until_device_is_fed()
+            self._steps.note_committed()
+            await self._steps.wait_until_device_is_fed()
             with self.monitor.delivering():
-                self.sequences.deliver(outputs)
+                for output in outputs:
+                    if receiver := self.receivers.get(output.key):
+                        receiver(output)

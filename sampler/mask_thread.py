@@ -1,6 +1,7 @@
 """Makes a step's grammar masks off the event loop."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import anyio
 import numpy as np
@@ -22,13 +23,8 @@ class MaskThread:
     async def make(self, constraints: Sequence[Constraint]) -> Masks:
         """A grammar that breaks gets a mask that allows nothing, which fails its row alone."""
         self._executor = self._executor or LLExecutor(self._threads)
-        return await anyio.to_thread.run_sync(
-            _masks_or_errors,
-            self._executor,
-            constraints,
-            abandon_on_cancel=True,
-            limiter=self._limiter,
-        )
+        make = partial(_masks_or_errors, self._executor, constraints)
+        return await anyio.to_thread.run_sync(make, abandon_on_cancel=True, limiter=self._limiter)
 
     def close(self) -> None:
         self._executor = None  # Ends its threads.

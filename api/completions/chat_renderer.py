@@ -99,9 +99,8 @@ class ChatRenderer:
         """
         self._has_begun = True
         self._prompt_logprobs = first.prompt_logprobs
-        return [
-            ChatChoice(index, Message("assistant", ""), None) for index in range(len(self._calls))
-        ]
+        choices = range(len(self._calls))
+        return [ChatChoice(index, Message("assistant", ""), None) for index in choices]
 
     def _message(self, index: int, part: Part) -> Message:
         match part.kind:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace import InvalidRequest
-from headrace.api import limits
 from headrace.api.completions.request import CommonFields, CompletionRequest
 from headrace.api.sampling import sampling_params, sampling_wire_names
 from headrace.api.wire import Json, Unsupported, convert, refuse_unsupported
@@ -27,7 +26,7 @@ class TextRequest(CompletionRequest):
     """As the client set it. `params` may ask for more, to serve `echo`."""
 
 
-def parse_text_request(body: Json, max_choices: int = limits.MAX_COMPLETION_CHOICES) -> TextRequest:
+def parse_text_request(body: Json, max_choices: int) -> TextRequest:
     fields = convert(body, _Fields)
     refuse_unsupported(body, _UNSUPPORTED)
     asked = params = sampling_params(body)

@@ -12,7 +12,7 @@ from headrace.api.metrics.tally import Buckets, Tally
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.errors import EngineError
 from headrace.interface import Engine
-from headrace.stats import Stats
+from headrace.results import Stats
 
 _STAGES = ("schedule", "forward", "sample", "output")
 

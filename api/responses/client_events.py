@@ -130,8 +130,8 @@ class ClientEvents:
         return self._store.get(response_id, self._scope).control
 
     def _cancel_if_running(self, response_id: str) -> None:
-        if (response := self._store.find(response_id, self._scope)) and response.control:
-            response.control.cancel()
+        if response := self._store.find(response_id, self._scope):
+            response.cancel()
 
 
 def _read(body: Json, kind: type[_Event]) -> _Event:

@@ -35,7 +35,7 @@ async def follow(response: Response, send: Send, starting_after: int = -1) -> No
     """Send the events up to the terminal one. Generation does not wait for this reader."""
     for event in events_of(response):
         if event is None:
-            await response.changed()
+            await response.changed.wait()
             continue
         number = event["sequence_number"]
         if number > starting_after:

@@ -58,16 +58,14 @@ async def retrieve(service: Service, request: web.Request) -> web.StreamResponse
 
 async def cancel(service: Service, request: web.Request) -> web.Response:
     response = _named(service, request)
-    if response.control:
-        response.control.cancel()
+    response.cancel()
     await response.ended()
     return json_response(response.to_json())
 
 
 async def delete(service: Service, request: web.Request) -> web.Response:
     response = _named(service, request)
-    if response.control:
-        response.control.cancel()
+    response.cancel()
     service.store.delete(response.id)
     return json_response({"id": response.id, "object": "response.deleted", "deleted": True})
 

@@ -4,13 +4,13 @@ from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-import anyio
 from anyio.abc import TaskGroup
 
 from headrace.api.errors import overloaded, report
 from headrace.api.limits import Limits
 from headrace.api.responses.events import Send
 from headrace.api.wire import Json
+from headrace.signals import Signal
 
 Lane = str | None
 """A `stream_id`. None is the default lane."""
@@ -42,7 +42,7 @@ class Lanes:
         """By response id. A response can be resumed in several lanes at once."""
         self._ended: OrderedDict[str, Lane] = OrderedDict()
         self._held_jobs = self._held_bytes = 0
-        self._lane_emptied = anyio.Event()
+        self._lane_emptied = Signal()
 
     def submit(self, lane: Lane, job: Job) -> None:
         self._check_room(lane, job.request_bytes)
@@ -91,8 +91,7 @@ class Lanes:
             self._retire(lane, queue.popleft())
         del self._queues[lane]
         self._uncancelled.pop(lane, None)
-        self._lane_emptied.set()
-        self._lane_emptied = anyio.Event()
+        self._lane_emptied.send()
 
     def _retire(self, lane: Lane, job: Job) -> None:
         self._held_jobs -= 1

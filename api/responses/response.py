@@ -4,7 +4,6 @@ import time
 from sys import getsizeof
 from typing import Literal, Protocol
 
-import anyio
 import msgspec
 
 from headrace import Delta, Usage
@@ -15,6 +14,7 @@ from headrace.api.responses.output import OutputItem, OutputKind, Pieces
 from headrace.api.responses.request import ResponseRequest
 from headrace.api.wire import Json, encode
 from headrace.checks import is_json
+from headrace.signals import Signal
 
 Status = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
 
@@ -55,7 +55,7 @@ class Response:
         self._header = encode(header | {"model": model} | request.settings)
         self._outcome = b"{}"
         self._unsent_logprobs = self._unsent_ids = b""
-        self._changed: anyio.Event | None = None
+        self.changed = Signal()
         self._met_stop_string = False
 
     def add(self, delta: Delta) -> None:
@@ -83,8 +83,7 @@ class Response:
             # Until the first item, which may be of any kind, tokens have no event to go with.
             if self.items:
                 self._append("")
-        if self._changed:
-            self._announce()
+        self.changed.send()
 
     def end(self, status: Status, usage: Usage, error: str | None = None) -> None:
         if self._generates and not self.items:
@@ -107,15 +106,16 @@ class Response:
         elif status == "failed":
             outcome["error"] = {"code": "server_error", "message": error}
         self.status, self.control, self._outcome = status, None, encode(outcome)
-        self._announce()
+        self.changed.send()
 
-    async def changed(self) -> None:
-        self._changed = self._changed or anyio.Event()
-        await self._changed.wait()
+    def cancel(self) -> None:
+        """Does nothing once it has ended."""
+        if self.control:
+            self.control.cancel()
 
     async def ended(self) -> None:
         while self.status == "in_progress":
-            await self.changed()
+            await self.changed.wait()
 
     def output_as_input(self) -> list[Item]:
         """Half a call cannot be shown to a model. Templates still want the assistant's turn."""
@@ -163,11 +163,6 @@ class Response:
         if item.token_ids:
             item.token_ids.append(self._unsent_ids)
         self._unsent_logprobs = self._unsent_ids = b""
-
-    def _announce(self) -> None:
-        if self._changed:
-            self._changed.set()
-            self._changed = None
 
 
 def _usage_json(usage: Usage) -> Json:

@@ -178,8 +178,8 @@ class ResponseRun:
         if not (parent := self._store.find(parent_id, self._scope)):
             raise _no_parent("no response: it may have expired, or not have been stored")
         self._store.renew(parent_id)
-        if request.fields.keep_chars is not None and parent.control:
-            parent.control.cancel()
+        if request.fields.keep_chars is not None:
+            parent.cancel()
         return parent
 
     def _history(self, request: ResponseRequest, parent: Response | None) -> History:

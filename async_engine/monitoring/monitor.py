@@ -1,16 +1,20 @@
-"""Times the stages and the device, for `Stats` and for a trace."""
+"""Times the stages and the device, for `Stats`, for a trace and for `step_timeout`."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import anyio
+
 from headrace.backends.device import Landed
 from headrace.monitoring.trace import Trace
+from headrace.results import StageSeconds, Stats
 from headrace.scheduling.in_flight import StepsInFlight
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.step import Step
-from headrace.stats import StageSeconds, Stats
+
+_WATCHES_PER_TIMEOUT = 8
 
 
 class Monitor:
@@ -65,6 +69,19 @@ class Monitor:
             accepted_tokens=scheduler.accepted_tokens,
             stage_seconds=StageSeconds(**self._seconds),
             uptime_seconds=time.monotonic() - self._opened,
+        )
+
+    async def watch(self, timeout: float) -> None:
+        """Raises if a step is stuck. It counts its turns, so a paused process is no alarm."""
+        steps, watched, turns = self._steps, -1, 0
+        while turns < _WATCHES_PER_TIMEOUT:
+            await anyio.sleep(timeout / _WATCHES_PER_TIMEOUT)
+            if steps.planned > steps.committed:
+                turns = turns + 1 if watched == steps.committed else 0
+                watched = steps.committed
+        raise TimeoutError(
+            f"a step has not landed within step_timeout, {timeout:g} s: "
+            "the device is stuck, or too slow for that limit"
         )
 
     def _add(

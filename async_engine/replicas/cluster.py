@@ -62,18 +62,14 @@ class Cluster:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores = [int(node.get("CPU", 0)) for node in nodes] if self._address else [usable_cores()]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        resources = resources_for(replicas, options, cores, gpus, can_grow=bool(self._address))
+        each = resources_for(replicas, options, cores, gpus, can_grow=bool(self._address))
         name = f"headrace-{secrets.token_hex(4)}"
         if self._address:
-            log.info(
-                "waiting for Ray", name=name, cores_each=resources.cores, gpus_each=resources.gpus
-            )
+            log.info("waiting for Ray", name=name, cores_each=each.cores, gpus_each=each.gpus)
         # An application for each replica, since a handle cannot name one replica among several.
         self._applications = [f"{name}-{number}" for number in range(replicas)]
         targets = [
-            serve.RunTarget(
-                self._bind(model, options_for(n, resources, options), resources), app, None
-            )
+            serve.RunTarget(self._bind(model, options_for(n, each, options), each), app, None)
             for n, app in enumerate(self._applications)
         ]
         return [ServeChannel(handle) for handle in serve.run_many(targets)]

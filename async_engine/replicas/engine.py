@@ -22,8 +22,9 @@ from headrace.replicas.messages import Loaded, Stop
 from headrace.replicas.routing import RequestHashes, choose, hashes_of, token_hashes
 from headrace.replicas.stream import RemoteStream
 from headrace.replicas.totals import counts_alone, emptied, summed
+from headrace.results import Stats
 from headrace.sampler.params import SamplingParams
-from headrace.stats import Stats
+from headrace.signals import Signal
 
 RETRY_SECONDS = 0.5
 OUTAGE_SECONDS = 900.0
@@ -48,7 +49,7 @@ class ReplicatedEngine(Engine):
         self._loaded: dict[int, Loaded] = {}
         self._lost_stats: dict[int, Stats] = {}
         self._unloadable: set[int] = set()
-        self._changed = asyncio.Event()
+        self._changed = Signal()
         self._failure: Exception | None = None
         self._is_open = self._is_closing = False
 
@@ -103,7 +104,8 @@ class ReplicatedEngine(Engine):
         """The sum over the replicas, as each last reported."""
         live = [link.stats for link in self._live.values() if link.stats]
         lost = [counts_alone(s) if n in self._live else s for n, s in self._lost_stats.items()]
-        return summed(live + lost)
+        total: Stats = summed(live + lost)
+        return total
 
     async def wait_failed(self) -> BaseException:
         """Return the cause if no replica is left and none can be had. Until then, wait."""
@@ -168,7 +170,7 @@ class ReplicatedEngine(Engine):
                 # The old replica is still there. That is no news, and must not prolong an outage.
                 await anyio.sleep(RETRY_SECONDS)
                 continue
-            self._announce()
+            self._changed.send()
             await anyio.sleep(RETRY_SECONDS)
 
     def _admit(self, number: int, link: Link) -> None:
@@ -176,7 +178,7 @@ class ReplicatedEngine(Engine):
         self._live[number], self._loaded[number] = link, link.loaded
         self._unloadable.discard(number)
         log.info("replica ready", replica=number, pid=link.loaded.pid, device=link.loaded.device)
-        self._announce()
+        self._changed.send()
 
     def _drop(self, number: int, link: Link, cause: Exception) -> None:
         assert link.stats
@@ -185,10 +187,6 @@ class ReplicatedEngine(Engine):
         self._lost_stats[number] = summed([emptied(link.stats), *earlier])
         log.error("replica lost", replica=number, sequences=link.load, reason=str(cause))
         link.fail_streams(f"replica {number} stopped while running this request: send it again")
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
 
 
 def _packed(prompt: Prompt, params: SamplingParams, window: int | None) -> bytes:

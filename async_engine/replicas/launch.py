@@ -35,7 +35,10 @@ class Replicas:
         self, model: str, options: EngineKeywords, on_progress: Callable[[Progress], None]
     ) -> AsyncIterator[Engine]:
         self._check(options)
-        self._set_environment()
+        # Ray would answer SIGTERM with a stack dump.
+        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
+        if self.ray_address is None:
+            local_ray.set_environment()
         loop = asyncio.get_running_loop()
         with ThreadPoolExecutor(1, "ray") as thread:
             blocking = partial(loop.run_in_executor, thread)
@@ -68,12 +71,6 @@ class Replicas:
             )
         if (address := self.ray_address) in ("", "local") or "://" in (address or ""):
             raise LoadError(f"--ray-address is {address!r}: give the head's HOST:PORT, or auto")
-
-    def _set_environment(self) -> None:
-        # Ray would answer SIGTERM with a stack dump.
-        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
-        if self.ray_address is None:
-            local_ray.set_environment()
 
 
 def _fetch(model: str, options: EngineOptions, report: Callable[[Progress], None]) -> Path:

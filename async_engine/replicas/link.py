@@ -9,10 +9,10 @@ from typing import Protocol
 import anyio
 
 from headrace.errors import EngineError
-from headrace.replicas.messages import Command, Loaded, Open, Update
-from headrace.replicas.routing import Prefixes
+from headrace.replicas.messages import Command, Loaded, Open, Update, decode_update
+from headrace.replicas.routing import PrefixIndex
 from headrace.replicas.stream import RemoteStream
-from headrace.stats import Stats
+from headrace.results import Stats
 
 
 class Channel(Protocol):
@@ -29,7 +29,7 @@ class Link:
     def __init__(self, channel: Channel) -> None:
         self.loaded: Loaded | None = None
         self.stats: Stats | None = None
-        self.prefixes = Prefixes(0)
+        self.prefixes = PrefixIndex(0)
         self.load = 0
         """Sequences of the streams that are open here."""
         self._channel = channel
@@ -44,7 +44,7 @@ class Link:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._send_commands)
                 async for data in self._channel.feed():
-                    self._accept(Update.from_bytes(data), on_loaded)
+                    self._accept(decode_update(data), on_loaded)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             return group.exceptions[0]
@@ -82,7 +82,7 @@ class Link:
     def _accept(self, update: Update, on_loaded: Callable[[], None]) -> None:
         self.stats = update.stats or self.stats
         if update.loaded and update.stats:
-            self.loaded, self.prefixes = update.loaded, Prefixes(update.stats.total_blocks)
+            self.loaded, self.prefixes = update.loaded, PrefixIndex(update.stats.total_blocks)
             on_loaded()
         # A stream may have been left while its output was on its way.
         for key, token_ids in update.opened.items():

@@ -1,65 +1,56 @@
 """What the server and a replica tell each other. Both ways, many streams share one message."""
 
 import pickle
-from dataclasses import dataclass, field
 
-import msgspec
+from msgspec import Struct, msgpack
 
-from headrace.results import Delta
-from headrace.stats import Stats
+from headrace.results import Delta, Stats
 
 
-@dataclass(frozen=True, slots=True)
-class Open:
+class Open(Struct, frozen=True):
     stream: int
     request: bytes
     """Prompt, params and window. Pickled alone, so that a bad one cannot spoil the others."""
 
 
-@dataclass(frozen=True, slots=True)
-class Credit:
+class Credit(Struct, frozen=True):
     stream: int
     tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Read:
+class Read(Struct, frozen=True):
     """The reader has taken this many more tokens."""
 
     stream: int
     tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Abort:
+class Abort(Struct, frozen=True):
     """Stop generating, and send the last deltas."""
 
     stream: int
 
 
-@dataclass(frozen=True, slots=True)
-class Leave:
+class Leave(Struct, frozen=True):
     """Nobody will read any more."""
 
     stream: int
 
 
-@dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Struct, frozen=True):
     """Close the engine."""
 
 
 Command = Open | Credit | Read | Abort | Leave | Stop
 
 
-@dataclass(frozen=True, slots=True)
-class Loaded:
+class Loaded(Struct, frozen=True):
     device: str
     context_length: int
     pid: int
 
 
-class StreamDelta(msgspec.Struct, array_like=True, gc=False):
+class StreamDelta(Struct, array_like=True, gc=False):
     """A delta, and what reading it does to its stream's usage."""
 
     stream: int
@@ -68,30 +59,19 @@ class StreamDelta(msgspec.Struct, array_like=True, gc=False):
     reasoning_tokens: int
 
 
-@dataclass(slots=True)
-class Update:
+class Update(Struct):
     """All that has happened on a replica since the update before, in the order of the fields."""
 
     stats: Stats | None = None
     loaded: Loaded | None = None
-    opened: dict[int, list[int]] = field(default_factory=dict)
+    opened: dict[int, list[int]] = {}
     """The prompt's token ids, for each stream that was accepted."""
-    deltas: list[StreamDelta] = field(default_factory=list)
-    errors: dict[int, Exception] = field(default_factory=dict)
+    deltas: list[StreamDelta] = []
+    errors: dict[int, Exception] = {}
     failure: Exception | None = None
     """Why the engine did not load, or cannot go on."""
 
-    def to_bytes(self) -> bytes:
-        # Pickle would run Python code for every delta.
-        deltas = msgspec.msgpack.encode(self.deltas)
-        return pickle.dumps(
-            (self.stats, self.loaded, self.opened, deltas, self.errors, self.failure)
-        )
 
-    @staticmethod
-    def from_bytes(data: bytes) -> "Update":
-        stats, loaded, opened, deltas, errors, failure = pickle.loads(data)
-        return Update(stats, loaded, opened, _DELTAS.decode(deltas), errors, failure)
-
-
-_DELTAS = msgspec.msgpack.Decoder(list[StreamDelta])
+# Pickle would run Python code for every delta, so it is left only the exceptions.
+encode_update = msgpack.Encoder(enc_hook=pickle.dumps).encode
+decode_update = msgpack.Decoder(Update, dec_hook=lambda _, data: pickle.loads(data)).decode

@@ -103,6 +103,5 @@ def _chat_blocks(chat: Chat) -> Iterator[object]:
 
 def _chained(blocks: Iterable[object], salt: str | None) -> BlockHashes:
     first = islice(blocks, _MAX_HASHED_BLOCKS)
-    return list(accumulate(first, lambda before, block: hash((before, block)), initial=hash(salt)))[
-        1:
-    ]
+    chain = accumulate(first, lambda before, block: hash((before, block)), initial=hash(salt))
+    return list(chain)[1:]

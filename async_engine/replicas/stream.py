@@ -6,11 +6,12 @@ from headrace.interface import MAX_UNREAD_TOKENS
 from headrace.replicas.messages import Abort, Command, Credit, Leave, Read, StreamDelta
 from headrace.requests.buffered_stream import BufferedStream
 from headrace.results import Delta, joined
+from headrace.signals import Signal
 
 
 class RemoteStream(BufferedStream):
     def __init__(self, key: int, choices: int, send: Callable[[Command], None]) -> None:
-        super().__init__([], choices)
+        super().__init__([], choices, Signal())
         self.on_first_choice_read: Callable[[list[int]], None] | None = None
         self._key = key
         self._send = send
@@ -32,7 +33,7 @@ class RemoteStream(BufferedStream):
 
     def open(self, prompt_token_ids: list[int]) -> None:
         self.prompt_token_ids = prompt_token_ids
-        self._wake_reader()
+        self._arrived.send()
 
     def accept(self, arrival: StreamDelta) -> None:
         if self._generating:

@@ -23,8 +23,10 @@ from headrace.replicas.messages import (
     Stop,
     StreamDelta,
     Update,
+    encode_update,
 )
-from headrace.stats import Stats
+from headrace.results import Stats
+from headrace.signals import Signal
 
 STATS_SECONDS = 0.1
 _IDLE_STATS_SECONDS = 1.0
@@ -36,7 +38,7 @@ class _Relay:
     stream: Stream | None = None
     unread_tokens: int = 0
     is_aborted: bool = False
-    may_go_on: asyncio.Event = field(default_factory=asyncio.Event)
+    may_go_on: Signal = field(default_factory=Signal)
 
 
 class Worker:
@@ -59,7 +61,7 @@ class Worker:
                 await self._has_update.wait()
                 self._has_update.clear()
                 update, self._next, is_last = self._next, Update(), running.done()
-                yield update.to_bytes()
+                yield encode_update(update)
         finally:
             self._life.cancel()
 
@@ -122,7 +124,6 @@ class Worker:
             relay.unread_tokens += len(delta.token_ids)
             # Not reading is what makes the engine pause the request.
             while relay.unread_tokens >= limit and not relay.is_aborted:
-                relay.may_go_on.clear()
                 await relay.may_go_on.wait()
 
     def _report(self) -> Update:
@@ -142,7 +143,7 @@ def _steer(relay: _Relay, command: Credit | Read | Abort | Leave) -> None:
         case Abort() if relay.stream:
             relay.is_aborted = True
             relay.stream.abort()
-    relay.may_go_on.set()
+    relay.may_go_on.send()
 
 
 def _portable(error: Exception) -> Exception:

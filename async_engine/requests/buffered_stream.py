@@ -3,24 +3,24 @@
 from abc import abstractmethod
 from typing import Annotated
 
-import anyio
 from anyio.lowlevel import checkpoint
 from msgspec import Meta
 
 from headrace.checks import checked
 from headrace.interface import Stream
 from headrace.results import Delta, Usage
+from headrace.signals import Signal
 
 
 class BufferedStream(Stream):
     """A subclass keeps each choice's unread output, and calls `_publish` when there is more."""
 
-    def __init__(self, prompt_token_ids: list[int], choices: int) -> None:
+    def __init__(self, prompt_token_ids: list[int], choices: int, arrived: Signal) -> None:
         self.prompt_token_ids = prompt_token_ids
         # Dicts for their order: choices take turns, and end in the order of their indexes.
         self._generating = dict.fromkeys(range(choices))
         self._readable: dict[int, None] = {}
-        self._arrived: anyio.Event | None = None
+        self._arrived = arrived
         self._error: Exception | None = None
         self._tokens_read = self._reasoning_tokens_read = 0
 
@@ -57,29 +57,20 @@ class BufferedStream(Stream):
     async def _next_arrival(self) -> None:
         if self._error:
             raise self._error
-        self._arrived = self._arrived or anyio.Event()
         await self._arrived.wait()
 
     def _publish(self, index: int, is_last: bool) -> None:
         if is_last:
             del self._generating[index]
         self._readable[index] = None
-        self._wake_reader()
+        self._arrived.send()
 
     def _stop(self) -> None:
         """End the unfinished choices without a last delta."""
         if self._generating:
             self._release()
             self._generating.clear()
-            self._wake_reader()
-
-    def _wake_reader(self) -> None:
-        if self._arrived:
-            self._wake(self._arrived)
-            self._arrived = None
-
-    def _wake(self, reader: anyio.Event) -> None:
-        reader.set()
+            self._arrived.send()
 
     @abstractmethod
     def _take(self, index: int) -> tuple[Delta, int]:

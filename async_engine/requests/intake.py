@@ -10,7 +10,7 @@ from headrace.requests.admission import admit
 from headrace.requests.choice import Choice
 from headrace.sampler.grammar_trial import GrammarTooCostly
 from headrace.sampler.params import SamplingParams
-from headrace.scheduling.active_sequences import ActiveSequences
+from headrace.scheduling.scheduler import Scheduler
 
 # More would only take cores from the device. The host's own worker threads are left to the host.
 TOKENIZING_THREADS = 4
@@ -19,9 +19,9 @@ GRAMMAR_THREADS = 16
 
 
 class Intake:
-    def __init__(self, model: LoadedModel, sequences: ActiveSequences, max_waiting: int) -> None:
+    def __init__(self, model: LoadedModel, scheduler: Scheduler, max_waiting: int) -> None:
         self._model = model
-        self._sequences = sequences
+        self._scheduler = scheduler
         self._max_waiting = max_waiting
         self._preparing = 0
         self._closed = False
@@ -53,9 +53,10 @@ class Intake:
         self._constrained.shutdown(wait=False)
 
     def _check_room(self, choices: int) -> None:
-        room = self._max_waiting - self._sequences.backlog - self._preparing
+        waiting = len(self._scheduler.waiting) + self._preparing
+        room = self._max_waiting + self._scheduler.vacancies - waiting
         # A request too large for the whole queue gets in when none waits, or it never would.
-        is_first = room > 0 and not (self._preparing or self._sequences.has_waiting)
+        is_first = room > 0 and not waiting
         if choices > room and not is_first:
             raise OverloadedError(
                 f"the queue is full, at max_waiting {self._max_waiting}: try again shortly"

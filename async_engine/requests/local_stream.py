@@ -2,28 +2,27 @@
 
 from functools import partial
 
-import anyio
-
 from headrace.errors import GenerationError
 from headrace.interface import MAX_UNREAD_TOKENS
+from headrace.pipeline import Pipeline
 from headrace.requests.buffered_stream import BufferedStream
 from headrace.requests.choice import Choice
 from headrace.requests.waker import Waker
 from headrace.results import Delta
-from headrace.scheduling.active_sequences import ActiveSequences
 from headrace.scheduling.step import StepOutput
+from headrace.signals import Signal
 
 
 class LocalStream(BufferedStream):
     def __init__(
-        self, sequences: ActiveSequences, waker: Waker, prompt_ids: list[int], choices: list[Choice]
+        self, pipeline: Pipeline, waker: Waker, prompt_ids: list[int], choices: list[Choice]
     ) -> None:
-        super().__init__(prompt_ids, len(choices))
-        self._sequences = sequences
-        self._waker = waker
+        super().__init__(prompt_ids, len(choices), Signal(waker.wake_soon))
+        self._scheduler, self._receivers = pipeline.scheduler, pipeline.receivers
         self._choices = choices
         for choice in choices:
-            sequences.add(choice.sequence, partial(self._accept, choice))
+            self._receivers[choice.sequence.key] = partial(self._accept, choice)
+            self._scheduler.add(choice.sequence)
 
     def abort(self) -> None:
         for choice in self._unfinished():
@@ -48,17 +47,14 @@ class LocalStream(BufferedStream):
 
     def _offer(self, choice: Choice) -> None:
         if choice.finish_reason:
-            self._sequences.remove(choice.sequence)
+            self._remove(choice)
         elif len(choice.unread_ids) >= MAX_UNREAD_TOKENS:
-            self._sequences.set_paused(choice.sequence, True)
+            self._scheduler.set_paused(choice.sequence, True)
         self._publish(choice.index, choice.finish_reason is not None)
-
-    def _wake(self, reader: anyio.Event) -> None:
-        self._waker.wake_soon(reader)
 
     def _take(self, index: int) -> tuple[Delta, int]:
         choice = self._choices[index]
-        self._sequences.set_paused(choice.sequence, False)
+        self._scheduler.set_paused(choice.sequence, False)
         reasoning_tokens = choice.unread_reasoning_tokens
         return choice.take_unread(), reasoning_tokens
 
@@ -67,11 +63,16 @@ class LocalStream(BufferedStream):
 
     def _grant(self, tokens: int) -> None:
         for choice in self._unfinished():
-            self._sequences.credit(choice.sequence, tokens)
+            self._scheduler.credit(choice.sequence, tokens)
 
     def _release(self) -> None:
         for choice in self._unfinished():
-            self._sequences.remove(choice.sequence)
+            self._remove(choice)
+
+    def _remove(self, choice: Choice) -> None:
+        """The one way out, finished or not."""
+        del self._receivers[choice.sequence.key]
+        self._scheduler.abort(choice.sequence.key)
 
     def _unfinished(self) -> list[Choice]:
         return [self._choices[index] for index in self._generating]

@@ -5,6 +5,8 @@ from collections import deque
 import anyio
 from anyio.lowlevel import checkpoint
 
+from headrace.signals import Signal
+
 # A step takes about six turns of the loop, and these readers add a third of a millisecond to each.
 READERS_PER_TURN = 8
 
@@ -14,24 +16,22 @@ class Waker:
 
     def __init__(self) -> None:
         self._due: deque[anyio.Event] = deque()
-        self._work = anyio.Event()
+        self._work = Signal()
         self._has_ended = False
 
     def wake_soon(self, reader: anyio.Event) -> None:
         if self._has_ended:  # The other stages can outlast this one by a few turns.
             return reader.set()
-        if not self._due:
-            self._work.set()
         self._due.append(reader)
+        self._work.send()
 
     async def run(self) -> None:
         try:
             while True:
-                await self._work.wait()
                 while self._due:
                     self._wake(READERS_PER_TURN)
                     await checkpoint()
-                self._work = anyio.Event()
+                await self._work.wait()
         finally:
             self._has_ended = True
             self._wake(len(self._due))

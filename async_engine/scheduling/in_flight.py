@@ -2,6 +2,8 @@
 
 import anyio
 
+from headrace.signals import Signal
+
 
 class StepsInFlight:
     """A step is planned, then has its sample queued on the device, and is then committed."""
@@ -9,7 +11,7 @@ class StepsInFlight:
     def __init__(self, most: int) -> None:
         self.planned = self.sampled = self.committed = 0
         self._most = most
-        self._next_commit = anyio.Event()
+        self._next_commit = Signal()
         self._device_fed = anyio.Event()
 
     def note_planned(self) -> None:
@@ -25,8 +27,7 @@ class StepsInFlight:
 
     def note_committed(self) -> None:
         self.committed += 1
-        self._next_commit.set()
-        self._next_commit = anyio.Event()
+        self._next_commit.send()
         if self._most > 1 and self.committed == self.sampled:
             self._device_fed = anyio.Event()
 

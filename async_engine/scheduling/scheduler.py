@@ -15,6 +15,7 @@ from headrace.scheduling.drafter import MOST_DRAFTED
 from headrace.scheduling.plan import Plan, PlannedSpan, settle
 from headrace.scheduling.sequence import Seat, TokenSequence
 from headrace.scheduling.step import Step, StepOutput
+from headrace.signals import Signal
 
 # With more, a step is bound by arithmetic, and a wrong guess is no longer nearly free.
 MOST_DRAFTING_STREAMS = 4
@@ -39,6 +40,8 @@ class Scheduler:
         """In the order they were seated. The first one always advances."""
         self.free_slots = list(reversed(range(capacity.slots)))
         self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
+        self.changed = Signal()
+        """Sent when there may be a step to plan that there was not before."""
         self._speculate = speculate
         self._drafts_in_flight = False
         self._capacity = capacity
@@ -56,12 +59,23 @@ class Scheduler:
     def add(self, sequence: TokenSequence) -> None:
         """The sequence must fit in the pool alone."""
         self.waiting[sequence.key] = sequence
+        self.changed.send()
 
     def abort(self, key: int) -> None:
         """Forget the sequence, whatever its state. No further output will name it."""
         self.waiting.pop(key, None)
         if seat := self.running.get(key):
             self._vacate(seat)
+        self.changed.send()
+
+    def set_paused(self, sequence: TokenSequence, paused: bool) -> None:
+        if sequence.paused != paused:
+            sequence.paused = paused
+            self.changed.send()
+
+    def credit(self, sequence: TokenSequence, tokens: int) -> None:
+        sequence.allowance += tokens
+        self.changed.send()
 
     def plan(self, prefill_tokens: int = sys.maxsize) -> Step | None:
         """The next step, or None if nothing can run until something changes.
@@ -117,6 +131,7 @@ class Scheduler:
                 seat.indexed_blocks += 1
             if gained and gained[-1].end:
                 self._vacate(seat)
+        self.changed.send()
         return outputs
 
     def _drafts(self) -> dict[Seat, list[int]]:

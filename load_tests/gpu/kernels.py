@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.backends.cuda.gpu import Gpu
 from headrace.backends.cuda.runner import CudaRunner
 from headrace.cache.block_pool import blocks_for
-from headrace.load_tests.gpu.serving import Load
+from headrace.load_tests.gpu.serving import ServingLoad
 from headrace.model.config import read_config
 from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
@@ -45,7 +45,7 @@ class KernelTimer:
             self._seconds(lambda: sample_by_sorting(logits, settings)),
         )
 
-    def decode_step(self, load: Load, settings: Settings) -> float:
+    def decode_step(self, load: ServingLoad, settings: Settings) -> float:
         """Seconds for a step halfway through the load, when the GPU never waits for the host."""
         config, options = read_config(load.model), EngineOptions(max_running=load.streams)
         runner = CudaRunner(self._gpu, config, RandomWeights(), config.vocab_size, options)

@@ -19,7 +19,7 @@ SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class ServingLoad:
     model: Path
     streams: int
     prompt_tokens: int
@@ -37,7 +37,7 @@ class Rates(NamedTuple):
     """From the last stream's first token to the first stream's last."""
 
 
-async def run_headrace(load: Load, *, overlap: bool = True) -> Rates:
+async def run_headrace(load: ServingLoad, *, overlap: bool = True) -> Rates:
     async with AsyncEngine(
         load.model, load_format="dummy", device="cuda", overlap=overlap, max_running=load.streams
     ) as engine:
@@ -45,7 +45,7 @@ async def run_headrace(load: Load, *, overlap: bool = True) -> Rates:
         return await _stream_all(engine, load, seed=1)
 
 
-async def _stream_all(engine: AsyncEngine, load: Load, seed: int) -> Rates:
+async def _stream_all(engine: AsyncEngine, load: ServingLoad, seed: int) -> Rates:
     params, prompts = SamplingParams(max_tokens=load.output_tokens, **SAMPLING), load.prompts(seed)
     firsts: list[tuple[float, int]] = []
     lasts: list[tuple[float, int]] = []
@@ -72,7 +72,7 @@ async def _stream_all(engine: AsyncEngine, load: Load, seed: int) -> Rates:
     return Rates(rate, steps / seconds)
 
 
-def run_transformers(load: Load, device: torch.device, **batching: Any) -> float:
+def run_transformers(load: ServingLoad, device: torch.device, **batching: Any) -> float:
     """Output tokens a second. The first call, which is not timed, warms it up."""
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(load.model)).eval()

@@ -13,7 +13,7 @@ from headrace.load_tests.gpu.kernels import KernelTimer
 from headrace.load_tests.gpu.serving import (
     SAMPLING,
     SHAPES,
-    Load,
+    ServingLoad,
     bytes_read_by_a_step,
     peer_has_flash_attention,
     run_headrace,
@@ -27,8 +27,8 @@ class Sizes:
     logits: tuple[int, int] = (128, 131_072)
     ballast_bytes: int = 8 << 30
     repeats: int = 30
-    solo: Load = field(default=Load(SHAPES / "8b", 1, 64, 256))
-    crowd: Load = field(default=Load(SHAPES / "0.5b", 256, 64, 256))
+    solo: ServingLoad = field(default=ServingLoad(SHAPES / "8b", 1, 64, 256))
+    crowd: ServingLoad = field(default=ServingLoad(SHAPES / "0.5b", 256, 64, 256))
     peer_options: dict[str, Any] = field(default_factory=dict)
 
 

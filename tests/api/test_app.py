@@ -2,7 +2,7 @@ import openai
 import pytest
 from openai.types import Model
 
-from headrace.api import limits
+from headrace.api.limits import Limits
 from tests.support import SMOLLM
 from tests.support.server import read_until, strict_json
 
@@ -38,10 +38,10 @@ def test_wrong_routes_and_methods_get_openai_errors(server, method, path, expect
 
 
 def test_a_body_over_the_limit_is_refused(server):
-    status, _, data = server.request("/v1/completions", b" " * (limits.MAX_BODY_BYTES + 1))
+    status, _, data = server.request("/v1/completions", b" " * (Limits().max_body_bytes + 1))
 
     assert status == 413
-    assert str(limits.MAX_BODY_BYTES) in strict_json(data)["error"]["message"]
+    assert str(Limits().max_body_bytes) in strict_json(data)["error"]["message"]
 
 
 def test_the_log_has_request_ids_and_no_prompts(server, client, socket):

@@ -12,7 +12,7 @@ def record(token_id, token_bytes, logprob, top=()):
 
 
 def rendered(*records):
-    request = parse_text_request({"prompt": [1], "logprobs": 5})
+    request = parse_text_request({"prompt": [1], "logprobs": 5}, max_choices=1)
     delta = Delta(0, "", [each.token_id for each in records], list(records))
     return ChoiceRenderer(request, 0, [1], [1], None).render(delta).logprobs
 

@@ -1,3 +1,4 @@
+import argparse
 import re
 import subprocess
 import sys
@@ -7,9 +8,8 @@ from typing import get_type_hints
 import pytest
 
 from headrace.api.cli import build_parser
-from headrace.api.flags import byte_size
-from headrace.api.serve_flags import engine_options
-from headrace.options import EngineKeywords, EngineOptions, _option
+from headrace.api.flags import byte_size, flags_of, given_fields
+from headrace.options import EngineKeywords, EngineOptions
 
 
 def test_the_keywords_for_type_checkers_are_the_options():
@@ -23,7 +23,9 @@ def test_engine_flags_give_their_options_typed_values():
         "--quantization int8 --speculate --trace trace.json --max-waiting 8 --step-timeout 5 "
         "--grammar-characters 99 --grammar-seconds 1"
     )
-    options = engine_options(build_parser().parse_args(["serve", "model", *flags.split()]))
+    options = given_fields(
+        EngineOptions, build_parser().parse_args(["serve", "model", *flags.split()])
+    )
 
     assert options == {
         "device": "reference",
@@ -46,16 +48,26 @@ def test_engine_flags_give_their_options_typed_values():
     }
 
 
-def test_a_new_option_gets_its_flag_unasked(monkeypatch):
-    @dataclass(frozen=True, slots=True, kw_only=True)
-    class MoreOptions(EngineOptions):
-        swap_bytes: int | None = _option(None, "memory for sequences that were sent back", "SIZE")
-        patience: float = _option(1.5, "how long to wait", "SECONDS")
+@dataclass
+class NewOptions:
+    swap_bytes: int | None = None
+    """Memory for sequences that were sent back."""
+    patience: float = 1.5
+    """How long to wait."""
+    polite: bool = True
+    """Say please."""
 
-    monkeypatch.setattr("headrace.api.serve_flags.EngineOptions", MoreOptions)
-    flags = build_parser().parse_args(["serve", "model", "--swap-size=1KiB", "--patience=2.5"])
 
-    assert engine_options(flags) == {"swap_bytes": 1024, "patience": 2.5}
+def test_a_field_is_all_that_a_flag_needs():
+    parser = argparse.ArgumentParser()
+    for name, arguments in flags_of(NewOptions):
+        parser.add_argument(name, **arguments)
+
+    flags = parser.parse_args(["--swap-bytes=1KiB", "--patience=2.5", "--no-polite"])
+
+    assert NewOptions(**given_fields(NewOptions, flags)) == NewOptions(1024, 2.5, False)
+    assert "how long to wait (default: 1.5)" in parser.format_help()
+    assert "do not say please" in parser.format_help()
 
 
 def test_help_starts_with_the_common_flags_and_ends_with_examples_that_parse(capsys):
@@ -70,7 +82,7 @@ def test_help_starts_with_the_common_flags_and_ends_with_examples_that_parse(cap
     commands = re.findall(r"headrace (serve .*)", examples)
     assert len(commands) >= 3
     for command in commands:
-        EngineOptions(**engine_options(build_parser().parse_args(command.split())))
+        EngineOptions(**given_fields(EngineOptions, build_parser().parse_args(command.split())))
 
 
 def test_the_default_is_loopback_and_the_engines_own_options():

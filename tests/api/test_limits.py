@@ -20,7 +20,7 @@ from headrace.api import json_shape
 from headrace.api.cli import build_parser
 from headrace.api.connections import Connection
 from headrace.api.errors import ApiError
-from headrace.api.flags import from_flags
+from headrace.api.flags import given_fields
 from headrace.api.formats import requested_format
 from headrace.api.limits import Limits
 from headrace.api.responses.lanes import Job, Lanes
@@ -66,7 +66,7 @@ def test_every_limit_has_a_flag_and_is_documented():
 
     parsed = build_parser().parse_args(["serve", "model", *(f"{flag}=7" for flag in flags)])
 
-    assert from_flags(Limits, parsed) == Limits(**dict.fromkeys(names, 7))
+    assert given_fields(Limits, parsed) == dict.fromkeys(names, 7)
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []
 
 

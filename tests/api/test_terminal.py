@@ -17,7 +17,7 @@ from headrace.api.app import listening
 from headrace.api.response_settings import ResponseSettings
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import server_url
-from headrace.requests.stream import Stream
+from headrace.requests.local_stream import LocalStream
 from tests.support.chats import assistant, generated, user
 from tests.support.fake_device import FakeDevice, until
 from tests.support.families import save_family
@@ -102,7 +102,7 @@ async def test_a_second_ctrl_c_drops_a_turn_that_the_server_does_not_end(
         await process.stdout.readuntil(b"12")
         with monkeypatch.context() as deaf:
             aborts = []
-            deaf.setattr(Stream, "abort", lambda stream: aborts.append(stream))
+            deaf.setattr(LocalStream, "abort", lambda stream: aborts.append(stream))
             process.send_signal(signal.SIGINT)
             await until(lambda: aborts)
         process.send_signal(signal.SIGINT)

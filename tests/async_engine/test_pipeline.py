@@ -23,12 +23,22 @@ async def running(pipeline):
         tasks.cancel_scope.cancel()
 
 
+def add(pipeline, sequence, receiver):
+    pipeline.receivers[sequence.key] = receiver
+    pipeline.scheduler.add(sequence)
+
+
+def remove(pipeline, sequence):
+    del pipeline.receivers[sequence.key]
+    pipeline.scheduler.abort(sequence.key)
+
+
 async def generate_three(pipeline, device):
     sequences = [TokenSequence(key, list(prompt_of(30, key)), 8 + key) for key in range(3)]
     heard = defaultdict(list)
     async with running(pipeline):
         for sequence in sequences:
-            pipeline.sequences.add(sequence, lambda output: heard[output.key].append(output))
+            add(pipeline, sequence, lambda output: heard[output.key].append(output))
         await until(lambda: sum(bool(outputs[-1].end) for outputs in heard.values()) == 3)
     for sequence in sequences:
         tokens = [output.token_id for output in heard[sequence.key]]
@@ -68,7 +78,7 @@ async def test_each_step_that_lands_makes_room_for_exactly_one_more(overlap, in_
     device = FakeDevice()
     device.hold()
     async with running(Pipeline(device, overlap=overlap)) as pipeline:
-        pipeline.sequences.add(TokenSequence(0, [5, 6], 20), lambda _: None)
+        add(pipeline, TokenSequence(0, [5, 6], 20), lambda _: None)
         for landed in range(4):
             await until_still(pipeline.monitor)
             assert (pipeline.monitor.stats().steps, len(device.calls)) == (
@@ -84,7 +94,7 @@ async def test_an_idle_pipeline_sleeps_until_work_arrives():
         with anyio.fail_after(30):
             await anyio.wait_all_tasks_blocked()
         assert not device.calls
-        pipeline.sequences.add(TokenSequence(0, [5, 6], 3), lambda _: None)
+        add(pipeline, TokenSequence(0, [5, 6], 3), lambda _: None)
         await until(lambda: pipeline.monitor.stats().steps == 3)
         assert pipeline.monitor.stats().computed_tokens == 4
 
@@ -93,9 +103,7 @@ async def test_a_sequence_removed_by_a_neighbours_receiver_hears_no_more_of_that
     first, second = TokenSequence(0, [5], 5), TokenSequence(1, [6], 5)
     heard, calls = [], itertools.count()
     async with running(Pipeline(FakeDevice())) as pipeline:
-        pipeline.sequences.add(
-            first, lambda _: next(calls) == 2 and pipeline.sequences.remove(second)
-        )
-        pipeline.sequences.add(second, heard.append)
+        add(pipeline, first, lambda _: next(calls) == 2 and remove(pipeline, second))
+        add(pipeline, second, heard.append)
         await until(lambda: pipeline.monitor.stats().steps == 5)
     assert (len(heard), len(second.tokens)) == (2, 1 + 3)

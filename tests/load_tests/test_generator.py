@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from headrace.load_tests.generator import Load, run_load
-from headrace.load_tests.summary import Limits, summarize
+from headrace.load_tests.summary import LatencyLimits, summarize
 from tests.load_tests.mocks import WHOLE_REPLY, conversations, run_against
 
 pytestmark = pytest.mark.anyio
@@ -63,12 +63,12 @@ async def never_answer(_):
 @pytest.mark.parametrize("api", ["completions", "websocket"])
 async def test_a_silent_server_fails_each_request_and_ends_its_conversation(api):
     run = await run_against(never_answer, api, conversations=2, turns=3, request_seconds=0.02)
-    assert summarize(run, Limits()).errors == {"not finished after 0.02 s": 2}
+    assert summarize(run, LatencyLimits()).errors == {"not finished after 0.02 s": 2}
 
 
 async def test_requests_open_at_the_deadline_are_unfinished_and_not_good():
     run = await run_against(never_answer, conversations=100, concurrency=4, seconds=0.2)
-    summary = summarize(run, Limits())
+    summary = summarize(run, LatencyLimits())
     assert (summary.cut_short, summary.unfinished, summary.good_share) == (True, 4, 0)
 
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingCon
 from headrace.backends.cuda.runner import CudaRunner
 from headrace.load_tests.gpu import serving, table
 from headrace.load_tests.gpu.kernels import KernelTimer, sample_by_sorting
-from headrace.load_tests.gpu.serving import SHAPES, Load, Rates, bytes_read_by_a_step
+from headrace.load_tests.gpu.serving import SHAPES, Rates, ServingLoad, bytes_read_by_a_step
 from headrace.load_tests.gpu.table import Sizes, measure
 from headrace.sampler.settings import Settings
 from tests.support.fake_device import FakeDevice
@@ -31,7 +31,7 @@ def test_every_row_of_the_table_is_measured(monkeypatch, toy_model):
     if not ON_CARD:
         use_stand_in(monkeypatch)
     batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
-    loads = Load(toy_model, 1, 2, 5), Load(toy_model, 2, 2, 8)
+    loads = ServingLoad(toy_model, 1, 2, 5), ServingLoad(toy_model, 2, 2, 8)
     sizes = Sizes((2, 500), 1 << 20, 1, *loads, {"continuous_batching_config": batching})
 
     rows = list(measure(open_gpu(), sizes))
@@ -76,12 +76,16 @@ def test_the_table_works_its_figures_out_from_the_measurements(rows_of_known_mea
 
 
 def test_the_targets_are_those_of_the_manual(rows_of_known_measurements, pytestconfig):
-    manual = (pytestconfig.rootpath / "docs/gpu.md").read_text().partition("target on an H100")[2]
+    manual = (
+        (pytestconfig.rootpath / "docs/gpu.md").read_text().partition("| Measure | Target |")[2]
+    )
     promised = [line.split("|")[2] for line in manual.partition("\n\n")[0].splitlines()[2:]]
     printed = [target for _, _, target in rows_of_known_measurements if target]
 
     def bounds(target):
-        return re.findall(r"[<>]=? [\d.]+", target.replace("≤", "<=").replace("≥", ">="))
+        for words, sign in {"at most": "<=", "at least": ">=", "below": "<"}.items():
+            target = target.lower().replace(words, sign)
+        return re.findall(r"[<>]=? [\d.]+", target)
 
     assert list(map(bounds, printed)) == list(map(bounds, promised))
     assert [bool(bounds(target)) for target in printed] == [True] * 4
@@ -110,7 +114,7 @@ async def test_rates_leave_out_the_warm_up_and_the_decode_rate_prefill_too(
 
     device.receive = timed_receive
     monkeypatch.setattr(serving, "time", SimpleNamespace(monotonic=lambda: sum(seconds)))
-    rates = await serving.run_headrace(Load(toy_model, 1, 4, 9), overlap=overlap)
+    rates = await serving.run_headrace(ServingLoad(toy_model, 1, 4, 9), overlap=overlap)
 
     assert rates == pytest.approx(Rates(9 / (1 + 8 * 0.125), 1 / 0.125))
     assert device.most_in_flight == in_flight
@@ -126,7 +130,7 @@ def test_timed_step_draws_a_token_for_every_stream(monkeypatch, toy_model):
 
     monkeypatch.setattr(CudaRunner, "sample", noting)
     with poisoned_memory():
-        KernelTimer(open_gpu(), 1 << 20, 1).decode_step(Load(toy_model, 2, 2, 8), Settings())
+        KernelTimer(open_gpu(), 1 << 20, 1).decode_step(ServingLoad(toy_model, 2, 2, 8), Settings())
 
     samples = landings[-1]().samples
     assert len(samples.token_ids) == 2

@@ -14,10 +14,10 @@ from headrace.load_tests.overlap import draw
 from headrace.load_tests.suite.bench import Bench, ratio_row, run_exactly
 from headrace.load_tests.suite.stutter import stutter
 from headrace.load_tests.suite.workloads import Workload, workloads
-from headrace.load_tests.summary import Limits, summarize
+from headrace.load_tests.summary import LatencyLimits, summarize
 from headrace.load_tests.targets.remote import APIS, remote
 from headrace.load_tests.trace_file import idle_share, read_trace
-from headrace.trace import Trace
+from headrace.monitoring.trace import Trace
 from tests.load_tests.mocks import WHOLE_REPLY, conversations, mock_server, replying, text, usage
 
 pytestmark = pytest.mark.anyio
@@ -42,7 +42,7 @@ async def test_each_api_carries_a_conversation_on_from_the_cache(bench, api):
     turns = conversations(prompt_tokens=40, output_tokens=6, turns=2, fields={"ignore_eos": True})
     async with remote((await bench.server()).url, api) as target:
         run = await run_load(target, turns, Load(conversations=3, concurrency=2))
-    summary = summarize(run, Limits())
+    summary = summarize(run, LatencyLimits())
     assert (summary.errors, summary.completed, summary.output_tokens) == ({}, 6, 36)
     later = [each for each in run.exchanges if each.earlier]
     assert [each.prompt_tokens > 80 and each.cached_tokens >= 32 for each in later] == [True] * 3

@@ -3,7 +3,7 @@ import pytest
 from aiohttp import web
 
 from headrace.load_tests.exchange import BenchError
-from headrace.load_tests.summary import Limits, summarize
+from headrace.load_tests.summary import LatencyLimits, summarize
 from headrace.load_tests.targets.remote import split_url
 from tests.load_tests.mocks import WHOLE_REPLY, frame, replying, run_against, text, usage
 
@@ -58,7 +58,7 @@ async def test_only_frames_with_tokens_count_wherever_the_bytes_are_cut(api, bod
     ],
 )
 async def test_errors_are_counted_and_earn_no_throughput(status, body, message):
-    summary = summarize(await run_against(replying(body, status), conversations=3), Limits())
+    summary = summarize(await run_against(replying(body, status), conversations=3), LatencyLimits())
     [(error, count)] = summary.errors.items()
     assert error.startswith(message)
     assert (count, summary.completed, summary.good, summary.output_tokens) == (3, 0, 0, 0)

@@ -5,7 +5,7 @@ import pytest
 from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
-from headrace.api import limits
+from headrace.api.limits import Limits
 from tests.support import SMOLLM
 from tests.support.server import LAST_EVENTS, async_read_until, deltas_of, next_event, read_until
 
@@ -208,7 +208,7 @@ def test_a_late_cancel_is_harmless_but_an_unknown_id_is_an_error(socket):
 
 
 def test_a_full_socket_refuses_more_until_it_has_room(socket):
-    for _ in range(limits.MAX_SOCKET_RESPONSES):
+    for _ in range(Limits().max_socket_responses):
         socket.send(ENDLESS)
 
     refusal = respond(socket, SHORT | {"stream_id": "late"})[-1]
@@ -216,7 +216,7 @@ def test_a_full_socket_refuses_more_until_it_has_room(socket):
     assert refusal.stream_id == "late"
 
     socket.send({"type": "response.cancel"})
-    read_responses(socket, limits.MAX_SOCKET_RESPONSES)
+    read_responses(socket, Limits().max_socket_responses)
     assert respond(socket, SHORT)[-1].response.usage.output_tokens == 3
 
 
@@ -279,7 +279,7 @@ def test_a_message_with_no_usable_lane_is_refused_without_one(socket):
 
 def test_a_message_over_the_limit_closes_the_socket(server):
     # Only a frame's header: bytes left unread would reset the connection and lose the close code.
-    header = struct.pack("!BBQ4x", 0x81, 0x80 | 127, limits.MAX_BODY_BYTES + 1)
+    header = struct.pack("!BBQ4x", 0x81, 0x80 | 127, Limits().max_body_bytes + 1)
     with connect(server.base_url.replace("http", "ws") + "/responses") as connection:
         connection.socket.sendall(header)
         with pytest.raises(ConnectionClosedError) as closed:

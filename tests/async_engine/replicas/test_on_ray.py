@@ -34,6 +34,12 @@ def client(server):
         yield client
 
 
+@pytest.fixture
+def socket(client):
+    with client.responses.connect() as socket:
+        yield socket
+
+
 def family(server):
     return psutil.Process(server.process.pid).children(recursive=True)
 
@@ -164,6 +170,7 @@ def test_a_killed_replica_fails_only_its_streams_and_is_replaced(server, client)
 
 def test_sigterm_leaves_no_process_behind(server):
     processes = family(server)
+    assert len(running(processes)) > 2
     server.process.terminate()
     assert server.process.wait() == 0
     assert running(processes) == []

@@ -30,7 +30,7 @@ def test_a_new_prompt_goes_to_the_idlest():
     assert chosen([Replica(2), Replica(1), Replica(3)], IDS) == 1
 
 
-@pytest.block_hash.parametrize(
+@pytest.mark.parametrize(
     ("first", "later"),
     [
         (IDS, [*IDS[:40], 7, 7]),
@@ -76,6 +76,6 @@ def test_the_oldest_prompt_is_forgotten_first_and_from_its_end():
     assert (len(old), prefixes.match(old), prefixes.match(new)) == (6, 4, 4)
 
 
-@pytest.block_hash.parametrize("prompt", [None, 7, [[1]] * 16, Chat(None)])
+@pytest.mark.parametrize("prompt", [None, 7, [[1]] * 16, Chat(None)])
 def test_a_bad_prompt_is_still_routed_so_that_a_replica_can_refuse_it(prompt):
     assert chosen([Replica(1), Replica()], prompt) == 1

@@ -1,22 +1,12 @@
-from dataclasses import dataclass
-
 from headrace.replicas.totals import summed
+from headrace.results import StageSeconds, Stats
 
 
-@dataclass(frozen=True)
-class Figures:
-    count: int
-    buckets: tuple[int, ...]
-    reasons: dict[str, int]
+def test_every_field_of_stats_is_summed():
+    def stats(unit):
+        seconds = StageSeconds(*(unit * n / 2 for n in range(1, 7)))
+        return Stats(*(unit * n for n in range(1, 12)), seconds, unit * 100.0)
 
+    total = summed([stats(1), stats(10)])
 
-@dataclass(frozen=True)
-class Outer:
-    seconds: float
-    inner: Figures
-
-
-def test_fields_of_any_depth_are_summed():
-    first = Outer(0.5, Figures(1, (1, 2), {"stop": 1}))
-    second = Outer(0.25, Figures(2, (10, 20), {"stop": 2, "length": 5}))
-    assert summed([first, second]) == Outer(0.75, Figures(3, (11, 22), {"stop": 3, "length": 5}))
+    assert (total, total.uptime_seconds) == (stats(11), 1100.0)

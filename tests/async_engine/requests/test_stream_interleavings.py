@@ -18,6 +18,7 @@ from headrace.pipeline import Pipeline
 from headrace.requests.admission import admit
 from headrace.requests.local_stream import LocalStream
 from headrace.requests.waker import Waker
+from headrace.sampler.rows import NO_LOGPROBS
 from tests.support.fake_device import FAIL, TOKENS, FakeDevice, FakeGrammar, fake_masks, until_still
 
 BLOCKS = 4
@@ -83,7 +84,8 @@ class Reader:
                 assert (self.ending, ids[-1]) == ("error", FAIL)
             else:
                 assert len(got) == self.allowance, "it stands still though it has credit"
-            if scores := [each.logprob for delta in deltas for each in delta.logprobs or ()]:
+            if sequence.logprobs != NO_LOGPROBS:
+                scores = [each.logprob for delta in deltas for each in delta.logprobs]
                 prompt = sequence.tokens[: sequence.prompt_length]
                 alone = model.scores_alone(prompt + got, len(prompt), 0)
                 assert scores == [each.logprob for each in alone]
@@ -147,7 +149,7 @@ class Interleavings(RuleBasedStateMachine):
         params = SamplingParams(**fields, stop=stop or ())
         wanted = [_cut(ids, params.stop_token_ids, stop) for ids in alone]
         token_ids, choices = admit(self.model, prompt, params, window)
-        stream = LocalStream(self.pipeline.sequences, self.waker, token_ids, choices)
+        stream = LocalStream(self.pipeline, self.waker, token_ids, choices)
         self.readers.append(Reader(stream, choices, wanted, window))
         if eager:
             self.read(0, once=False)
@@ -206,8 +208,8 @@ class Interleavings(RuleBasedStateMachine):
         stats = self.pipeline.monitor.stats()
         assert (stats.running, stats.waiting, stats.held_blocks) == (0, 0, 0)
         assert stats.free_blocks + stats.cached_blocks == BLOCKS
-        assert len(set(self.pipeline._scheduler.free_slots)) == self.device.capacity.slots
-        assert not self.pipeline.sequences._receivers
+        assert len(set(self.pipeline.scheduler.free_slots)) == self.device.capacity.slots
+        assert not self.pipeline.receivers
         assert self.device.most_in_flight <= 2
 
     def _pick(self, who):
