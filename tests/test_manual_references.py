@@ -109,3 +109,13 @@ def test_a_page_opens_with_prose_and_shows_an_example_before_any_table(name):
 @pytest.mark.parametrize("name", MANUAL)
 def test_every_column_has_a_heading(name):
     assert [table.headings for table in MANUAL[name].tables if not all(table.headings)] == []
+
+
+def test_every_path_in_the_source_that_the_manual_names_exists():
+    folders = r"(?:\.ci|api|async_engine|cache|load_tests|sampler|tests)"
+    paths = {
+        path for page in MANUAL.values() for path in re.findall(rf"`({folders}/\S*)`", page.prose)
+    }
+
+    assert "async_engine/pipeline.py" in paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
