@@ -5,6 +5,7 @@ import ast
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import fields
 from inspect import getsource
 from itertools import pairwise
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, inspect
 
-Count = Annotated[int, Meta(ge=0)]
+NonNegative = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
@@ -30,11 +31,8 @@ def flags_of(settings: Any, checks_itself: bool = False) -> Iterator[tuple[str, 
         kind, ceiling = inspect.type_info(field.type), ""
         match kind.types[0] if isinstance(kind, inspect.UnionType) else kind:
             case inspect.BoolType() if field.default:
-                name, meaning, arguments["action"] = (
-                    f"no_{name}",
-                    f"do not {meaning}",
-                    "store_false",
-                )
+                name, meaning = f"no_{name}", f"do not {meaning}"
+                arguments["action"] = "store_false"
             case inspect.BoolType():
                 arguments["action"] = "store_true"
             case inspect.LiteralType(values):
@@ -59,11 +57,15 @@ def given_fields(settings: Any, flags: argparse.Namespace) -> Any:
 
 
 def bounded(parse: Callable[[str], float], kind: Any) -> Callable[[str], Any]:
+    bounds: Any = inspect.type_info(kind)
+    wanted = f"above {bounds.gt}" if bounds.ge is None else f"from {bounds.ge}"
+    wanted += f" to {bounds.le}" if bounds.le and parse is not float else ""
+
     def read(text: str) -> Any:
-        try:
+        with suppress(ValueError):
             return msgspec.convert(parse(text), kind)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r} is not allowed: {error}") from None
+        noun = "number of seconds" if parse is float else "whole number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {wanted}")
 
     return read
 
@@ -80,10 +82,10 @@ def byte_size(text: str) -> int:
 
 def _docstrings(settings: Any) -> dict[str, str]:
     """Each field's, as the phrase that help is made of. Python itself does not keep them."""
-    [declaration] = ast.parse(getsource(settings)).body
-    meanings = {}
-    for pair in pairwise(ast.iter_child_nodes(declaration)):
-        match pair:
-            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                meanings[name] = text[0].lower() + text[1:].removesuffix(".")
+    meanings = {field.name: "" for field in fields(settings)}
+    with suppress(OSError):  # A frozen application has no source, and must still start.
+        for pair in pairwise(ast.iter_child_nodes(ast.parse(getsource(settings)).body[0])):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    meanings[name] = text[0].lower() + text[1:].removesuffix(".").replace("%", "%%")
     return meanings

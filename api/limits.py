@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from headrace import Chat, InvalidRequest, SamplingParams
-from headrace.api.flags import Count, Positive, Seconds
+from headrace.api.flags import NonNegative, Positive, Seconds
 from headrace.chat.prompt import Prompt
 from headrace.checks import MAX_DEPTH, MAX_SCHEMA_SIZE
 from headrace.sampler.params import MAX_CHOICES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS
@@ -47,11 +47,11 @@ class Limits:
     """Stop strings in a request."""
     max_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = MAX_TOP_LOGPROBS
     """Alternatives for each token."""
-    max_schema_bytes: Count = MAX_SCHEMA_SIZE
+    max_schema_bytes: NonNegative = MAX_SCHEMA_SIZE
     """A schema, regex, list of choices or list of tools, as JSON."""
     max_connections: Positive = 16384
     """Open connections, websockets included."""
-    max_sockets: Count = 8192
+    max_sockets: NonNegative = 8192
     """Open websockets."""
     max_socket_lanes: Positive = 1024
     """Busy lanes on one websocket."""

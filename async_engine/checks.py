@@ -12,7 +12,7 @@ from headrace.errors import InvalidRequest
 MAX_DEPTH = 100
 """Of JSON. Templates and the grammar's compiler recurse into it."""
 MAX_SCHEMA_SIZE = 2**20
-"""Of a schema, a regex or a set of tools, unless an option or a flag says otherwise."""
+"""Of a schema, a regex or a set of tools. The option and the flag for that start from it."""
 _QUOTED = 120
 
 

@@ -27,7 +27,7 @@ from headrace.sampler.params import SamplingParams
 _CLOSING_SECONDS = 10
 
 
-class AsyncEngine(Engine):
+class AsyncEngine:
     """Generates from one model. `async with` loads it, and leaving the block frees it.
 
     `model` is a Hub name or a folder. `on_progress` is called from another thread while it loads.
@@ -68,24 +68,29 @@ class AsyncEngine(Engine):
 
     @property
     def ready(self) -> bool:
+        """Whether it can generate right now."""
         return self._running is not None and not self._running.stopped
 
     @property
     def device(self) -> str:
+        """What the model runs on, in words."""
         return self._started().model.device.description
 
     @property
     def context_length(self) -> int:
+        """Most tokens in a prompt and its output together."""
         return self._started().model.context_length
 
     @property
     def tokenizer(self) -> Tokenizer | None:
+        """None for a model that has no tokenizer, and so takes and gives token ids alone."""
         return self._started().model.tokenizer
 
     def stats(self) -> Stats:
         return self._started().pipeline.monitor.stats()
 
     async def wait_failed(self) -> BaseException:
+        """Return the cause if the engine fails. Until then, wait."""
         running = self._started()
         while running.failure is None:
             await running.failed.wait()
@@ -95,6 +100,10 @@ class AsyncEngine(Engine):
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
     ) -> AsyncIterator[Stream]:
+        """Start a request on text, token ids, messages or a `Chat`. Leaving the block frees it.
+
+        With a `window`, generation stays at most that many tokens ahead of `Stream.credit`.
+        """
         running = self._started()
         running.check_alive()
         params = SamplingParams() if params is None else params
@@ -112,6 +121,8 @@ class AsyncEngine(Engine):
             # No await here, so this also works in a task that is being cancelled.
             running.streams.remove(stream)
             stream.abort()
+
+    generate = Engine.generate  # Inheriting it would force a metaclass on callers' subclasses.
 
     def _started(self) -> "_Running":
         if self._running is None:
@@ -147,9 +158,8 @@ class _Running:
                     tasks.start_soon(self.waker.run)
                     tasks.start_soon(self.pipeline.monitor.watch, step_timeout)
         except BaseExceptionGroup as group:  # A panic in Rust is no `Exception`.
-            self.failure = group
-            while isinstance(self.failure, BaseExceptionGroup):
-                self.failure = self.failure.exceptions[0]
+            first = group.exceptions[0]  # The pipeline's stages have a group of their own.
+            self.failure = first.exceptions[0] if isinstance(first, BaseExceptionGroup) else first
             self.failed.set()
         finally:
             self.stopped = True

@@ -40,37 +40,29 @@ class Stream(Protocol):
 
 
 class Engine(Protocol):
+    """`AsyncEngine` says what each of these means."""
+
     model: str
 
     @property
-    def ready(self) -> bool:
-        """Whether it can generate right now."""
+    def ready(self) -> bool: ...
 
     @property
-    def device(self) -> str:
-        """What the model runs on, in words."""
+    def device(self) -> str: ...
 
     @property
-    def context_length(self) -> int:
-        """Most tokens in a prompt and its output together."""
+    def context_length(self) -> int: ...
 
     @property
-    def tokenizer(self) -> Tokenizer | None:
-        """None for a model that has no tokenizer, and so takes and gives token ids alone."""
+    def tokenizer(self) -> Tokenizer | None: ...
 
-    def stats(self) -> Stats:
-        """What it is doing, and where its time has gone."""
+    def stats(self) -> Stats: ...
 
-    async def wait_failed(self) -> BaseException:
-        """Return the cause if the engine fails. Until then, wait."""
+    async def wait_failed(self) -> BaseException: ...
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
-    ) -> AbstractAsyncContextManager[Stream]:
-        """Start a request on text, token ids, messages or a `Chat`. Leaving the block frees it.
-
-        With a `window`, generation stays at most that many tokens ahead of `Stream.credit`.
-        """
+    ) -> AbstractAsyncContextManager[Stream]: ...
 
     async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
         """Run a request to its end."""

@@ -38,7 +38,7 @@ class EngineOptions:
     context_length: _Positive | None = None
     """Most tokens in a prompt and its output together (default: the model's own)."""
     kv_cache_bytes: _Positive | None = None
-    """Size of the KV cache (default: follows the memory available)."""
+    """Size of the KV cache, which as a flag may be 512MiB or 4GB (default: follows the memory)."""
     max_running: Annotated[int, Meta(ge=1, le=2**16)] | None = None
     """Most sequences generating at once; the rest wait (default: CPU 128, GPU 256)."""
     max_waiting: Annotated[int, Meta(ge=0, le=2**62)] = 16_384

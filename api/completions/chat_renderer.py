@@ -33,7 +33,7 @@ class ChatLogprobs(msgspec.Struct):
     content: list[dict[str, object]]
 
 
-class ChatChoice(msgspec.Struct, omit_defaults=True):
+class ChatPiece(msgspec.Struct, omit_defaults=True):
     index: int
     delta: Message
     finish_reason: str | None
@@ -53,14 +53,14 @@ class ChatRenderer:
         self._calls = [0] * request.params.n
         self._has_begun = False
 
-    def render(self, index: int, delta: Delta) -> list[ChatChoice]:
+    def render(self, index: int, delta: Delta) -> list[ChatPiece]:
         """One part to a piece, since some clients read only the first thing that a chunk holds."""
-        pieces = [ChatChoice(index, self._message(index, part), None) for part in delta.parts]
+        pieces = [ChatPiece(index, self._message(index, part), None) for part in delta.parts]
         has_records = delta.token_ids and (delta.logprobs or self._request.return_token_ids)
         # Clients that see a tool call in a chunk do not all look for the end in it too.
         ends_apart = delta.finish_reason and (not pieces or self._calls[index])
         if ends_apart or (has_records and not pieces):
-            pieces.append(ChatChoice(index, Message(), None))
+            pieces.append(ChatPiece(index, Message(), None))
         if has_records:
             self._add_records(pieces[0], delta)
         if delta.finish_reason:
@@ -77,7 +77,7 @@ class ChatRenderer:
             fields["prompt_logprobs"] = by_token_id(self._prompt_logprobs or [], count)
         return fields
 
-    def joined(self, pieces: list[ChatChoice]) -> Json:
+    def joined(self, pieces: list[ChatPiece]) -> Json:
         whole: Json = {
             "index": pieces[0].index,
             "message": _whole_message([piece.delta for piece in pieces]),
@@ -92,7 +92,7 @@ class ChatRenderer:
             whole["token_ids"] = [token for piece in pieces for token in piece.token_ids or ()]
         return whole
 
-    def _begin(self, first: Delta) -> list[ChatChoice]:
+    def _begin(self, first: Delta) -> list[ChatPiece]:
         """Sent with the first token, so that no benchmark takes them for an earlier one.
 
         The SDK's accumulator needs choices to open in order, and doubles an opening's logprobs.
@@ -100,7 +100,7 @@ class ChatRenderer:
         self._has_begun = True
         self._prompt_logprobs = first.prompt_logprobs
         choices = range(len(self._calls))
-        return [ChatChoice(index, Message("assistant", ""), None) for index in choices]
+        return [ChatPiece(index, Message("assistant", ""), None) for index in choices]
 
     def _message(self, index: int, part: Part) -> Message:
         match part.kind:
@@ -116,7 +116,7 @@ class ChatRenderer:
                 call = ToolCall(self._calls[index] - 1, Function(part.text))
         return Message(tool_calls=(call,))
 
-    def _add_records(self, piece: ChatChoice, delta: Delta) -> None:
+    def _add_records(self, piece: ChatPiece, delta: Delta) -> None:
         if delta.logprobs:
             piece.logprobs = ChatLogprobs([with_bytes(record) for record in delta.logprobs])
         if self._request.return_token_ids:

@@ -18,7 +18,7 @@ from headrace.api.sse import EventStream
 from headrace.api.wire import Json, json_response
 
 
-class ChunkChoice(Protocol):
+class ChoicePiece(Protocol):
     """What one chunk says about one choice."""
 
     index: int
@@ -30,7 +30,7 @@ class Renderer(Protocol):
     whole_object: str
     chunk_object: str
 
-    def render(self, index: int, delta: Delta) -> Sequence[ChunkChoice]: ...
+    def render(self, index: int, delta: Delta) -> Sequence[ChoicePiece]: ...
 
     def joined(self, pieces: list[Any]) -> object: ...
 
@@ -74,9 +74,9 @@ class _Completion:
         self._renderer = renderer
 
     async def reply_whole(self) -> web.Response:
-        pieces: defaultdict[int, list[ChunkChoice]] = defaultdict(list)
+        pieces: defaultdict[int, list[ChoicePiece]] = defaultdict(list)
 
-        async def keep(piece: ChunkChoice, _: Stream) -> None:
+        async def keep(piece: ChoicePiece, _: Stream) -> None:
             pieces[piece.index].append(piece)
 
         await self._run(keep)
@@ -96,7 +96,7 @@ class _Completion:
         options = self._request.fields.stream_options
         is_first = True
 
-        async def send(piece: ChunkChoice, stream: Stream) -> None:
+        async def send(piece: ChoicePiece, stream: Stream) -> None:
             nonlocal is_first
             chunk = {**header, "choices": [piece]}
             if is_first:
@@ -121,7 +121,7 @@ class _Completion:
             await events.send_done()
         return events
 
-    async def _run(self, deliver: Callable[[ChunkChoice, Stream], Awaitable[None]]) -> None:
+    async def _run(self, deliver: Callable[[ChoicePiece, Stream], Awaitable[None]]) -> None:
         """Deliver the pieces of all choices as they come. The first failure ends them all."""
 
         async def follow(stream: Stream, first_index: int) -> None:

@@ -19,7 +19,7 @@ class TextLogprobs(msgspec.Struct):
     text_offset: list[int] = []
 
 
-class TextChoice(msgspec.Struct, omit_defaults=True):
+class TextPiece(msgspec.Struct, omit_defaults=True):
     """A piece of one choice, or all of it."""
 
     index: int
@@ -48,14 +48,14 @@ class TextRenderer:
             for index in range(position * n, (position + 1) * n)
         ]
 
-    def render(self, index: int, delta: Delta) -> list[TextChoice]:
+    def render(self, index: int, delta: Delta) -> list[TextPiece]:
         return [self._renderers[index].render(delta)]
 
     def about_prompt(self) -> Json:
         """There may be many prompts, so each choice tells of its own."""
         return {}
 
-    def joined(self, pieces: list[TextChoice]) -> TextChoice:
+    def joined(self, pieces: list[TextPiece]) -> TextPiece:
         whole = msgspec.structs.replace(
             pieces[0],
             text="".join(piece.text for piece in pieces),
@@ -91,12 +91,10 @@ class ChoiceRenderer:
         self._is_first = True
         self._text_offset = 0
 
-    def render(self, delta: Delta) -> TextChoice:
+    def render(self, delta: Delta) -> TextPiece:
         request = self._request
         logprobs = None if request.params.logprobs is None else TextLogprobs()
-        piece = TextChoice(
-            self._index, delta.text, logprobs, delta.finish_reason, delta.stop_reason
-        )
+        piece = TextPiece(self._index, delta.text, logprobs, delta.finish_reason, delta.stop_reason)
         if request.return_token_ids:
             piece.token_ids = delta.token_ids
         if self._is_first:
@@ -107,7 +105,7 @@ class ChoiceRenderer:
                 self._add_logprob(logprobs, record)
         return piece
 
-    def _add_prompt(self, piece: TextChoice, records: list[Logprob | None]) -> None:
+    def _add_prompt(self, piece: TextPiece, records: list[Logprob | None]) -> None:
         request = self._request
         if request.return_token_ids:
             piece.prompt_token_ids = self._prompt_token_ids

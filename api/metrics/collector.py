@@ -1,7 +1,6 @@
 """Names the tally's and the engine's figures for Prometheus, at each scrape."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -28,10 +27,12 @@ class ModelCollector(Collector):
         engine = self._engine
         yield self._gauge("headrace:ready", "1 while the server takes requests.", engine.ready)
         yield from self._of_requests(self._tally)
-        with suppress(EngineError):  # It is still loading.
+        try:
             stats = engine.stats()
-            yield from self._of_queue_and_cache(stats)
-            yield from self._of_steps(stats)
+        except EngineError:  # It is still loading.
+            return
+        yield from self._of_queue_and_cache(stats)
+        yield from self._of_steps(stats)
 
     def _of_requests(self, tally: Tally) -> Iterator[Metric]:
         for name, meaning, count in (

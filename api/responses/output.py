@@ -13,10 +13,10 @@ OutputKind = Literal["assistant", "reasoning", "call"]
 
 _ID_PREFIXES = {"assistant": "msg", "reasoning": "rs", "call": "fc"}
 _ITEM_OVERHEAD_BYTES = 512
-_PIECES_OVERHEAD_BYTES = 64
+_PACKING_OVERHEAD_BYTES = 64
 
 
-class Pieces:
+class PackedBytes:
     """A list of byte strings, at four bytes each beyond their content."""
 
     __slots__ = ("ends", "joined")
@@ -33,7 +33,7 @@ class Pieces:
         return self.joined[self.ends[index - 1] if index else 0 : self.ends[index]]
 
     def size(self) -> int:
-        return _PIECES_OVERHEAD_BYTES + getsizeof(self.joined) + getsizeof(self.ends)
+        return _PACKING_OVERHEAD_BYTES + getsizeof(self.joined) + getsizeof(self.ends)
 
 
 class OutputItem:
@@ -50,9 +50,9 @@ class OutputItem:
         self.name = name
         self.call_id = new_id("call_") if kind == "call" else ""
         self.status = "in_progress"
-        self.text = Pieces()
-        self.logprobs: Pieces | None = None
-        self.token_ids: Pieces | None = None
+        self.text = PackedBytes()
+        self.logprobs: PackedBytes | None = None
+        self.token_ids: PackedBytes | None = None
 
     def as_input(self) -> Item:
         return Item(self.kind, self.text.joined.decode(), self.call_id, self.name)

@@ -10,7 +10,7 @@ from headrace import Delta, Usage
 from headrace.api.logprobs import with_bytes
 from headrace.api.responses.history import Turn
 from headrace.api.responses.items import Item
-from headrace.api.responses.output import OutputItem, OutputKind, Pieces
+from headrace.api.responses.output import OutputItem, OutputKind, PackedBytes
 from headrace.api.responses.request import ResponseRequest
 from headrace.api.wire import Json, encode
 from headrace.checks import is_json
@@ -151,8 +151,8 @@ class Response:
             self.items[-1].status = "completed"
         # An item's id holds its address, so that a reference to it needs no index.
         item = OutputItem(kind, f"{self.id.removeprefix('resp_')}_{len(self.items)}", name)
-        item.logprobs = Pieces() if self._with_logprobs else None
-        item.token_ids = Pieces() if self._with_ids else None
+        item.logprobs = PackedBytes() if self._with_logprobs else None
+        item.token_ids = PackedBytes() if self._with_ids else None
         self.items.append(item)
 
     def _append(self, text: str) -> None:

@@ -60,13 +60,13 @@ class ReplicatedEngine(Engine):
                 await self._changed.wait()
             if self._failure:
                 raise self._failure
+            self._live = dict(sorted(self._live.items()))  # Not in the order that they loaded.
+            self._is_open = True
             if self._loading_tokenizer:
                 self._tokenizer = await asyncio.wrap_future(self._loading_tokenizer)
         except BaseException:
             await self.__aexit__()
             raise
-        self._live = dict(sorted(self._live.items()))  # Not in the order that they loaded.
-        self._is_open = True
         return self
 
     async def __aexit__(self, *_exception: object) -> None:

@@ -29,7 +29,9 @@ class RemoteStream(BufferedStream):
     async def wait_opened(self) -> None:
         """Raise the replica's refusal, if it refuses."""
         while not self.prompt_token_ids:
-            await self._next_arrival()
+            if self._error:
+                raise self._error
+            await self._arrived.wait()
 
     def open(self, prompt_token_ids: list[int]) -> None:
         self.prompt_token_ids = prompt_token_ids

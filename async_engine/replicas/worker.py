@@ -81,16 +81,16 @@ class Worker:
                 self._engine = engine
                 with self._life:
                     async with anyio.create_task_group() as self._tasks:
-                        self._report().loaded = Loaded(
+                        self._outgoing().loaded = Loaded(
                             engine.device, engine.context_length, os.getpid()
                         )
                         self._next.stats = engine.stats()
                         self._tasks.start_soon(self._watch_stats, self._next.stats)
                         cause = await engine.wait_failed()
-                        self._report().failure = EngineError(f"the engine failed: {cause!r}")
+                        self._outgoing().failure = EngineError(f"the engine failed: {cause!r}")
                         self._life.cancel()
         except Exception as error:
-            self._report().failure = _portable(error)
+            self._outgoing().failure = _portable(error)
 
     async def _watch_stats(self, reported: Stats) -> None:
         while True:
@@ -98,7 +98,7 @@ class Worker:
             stats = self._engine.stats()
             is_old = stats.uptime_seconds - reported.uptime_seconds >= _IDLE_STATS_SECONDS
             if stats != reported or is_old:
-                self._report().stats = reported = stats
+                self._outgoing().stats = reported = stats
 
     async def _relay(self, command: Open) -> None:
         key, relay = command.stream, self._relays[command.stream]
@@ -107,10 +107,10 @@ class Worker:
                 prompt, params, window = pickle.loads(command.request)
                 async with self._engine.stream(prompt, params, window=window) as stream:
                     relay.stream = stream
-                    self._report().opened[key] = stream.prompt_token_ids
+                    self._outgoing().opened[key] = stream.prompt_token_ids
                     await self._forward(key, relay, stream, MAX_UNREAD_TOKENS * params.n)
         except Exception as error:
-            self._report().errors[key] = _portable(error)
+            self._outgoing().errors[key] = _portable(error)
         finally:
             del self._relays[key]
 
@@ -120,13 +120,13 @@ class Worker:
             usage = stream.usage
             reasoning = usage.reasoning_tokens - reasoning_before
             reasoning_before = usage.reasoning_tokens
-            self._report().deltas.append(StreamDelta(key, delta, usage.cached_tokens, reasoning))
+            self._outgoing().deltas.append(StreamDelta(key, delta, usage.cached_tokens, reasoning))
             relay.unread_tokens += len(delta.token_ids)
             # Not reading is what makes the engine pause the request.
             while relay.unread_tokens >= limit and not relay.is_aborted:
                 await relay.may_go_on.wait()
 
-    def _report(self) -> Update:
+    def _outgoing(self) -> Update:
         """The feed wakes after all the streams of a step have run, so they share an update."""
         self._has_update.set()
         return self._next

@@ -44,20 +44,15 @@ class BufferedStream(Stream):
             # The loop gets a turn at every read, before the delta is taken so that none is lost.
             await checkpoint()
         while not self._readable:
-            if not self._generating and not self._error:
-                raise StopAsyncIteration
-            await self._next_arrival()
+            if not self._generating:
+                raise self._error or StopAsyncIteration
+            await self._arrived.wait()
         index = next(iter(self._readable))
         del self._readable[index]
         delta, reasoning_tokens = self._take(index)
         self._tokens_read += len(delta.token_ids)
         self._reasoning_tokens_read += reasoning_tokens
         return delta
-
-    async def _next_arrival(self) -> None:
-        if self._error:
-            raise self._error
-        await self._arrived.wait()
 
     def _publish(self, index: int, is_last: bool) -> None:
         if is_last:

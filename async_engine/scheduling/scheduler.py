@@ -1,6 +1,6 @@
 """Decides who runs in each step, and owns every block and slot.
 
-It is synchronous and knows no torch, so a test can drive it through any interleaving.
+It never waits and knows no torch, so a test can drive it through any interleaving.
 """
 
 import sys
@@ -45,7 +45,7 @@ class Scheduler:
         self._speculate = speculate
         self._drafts_in_flight = False
         self._capacity = capacity
-        self._in_flight: deque[list[PlannedSpan]] = deque()
+        self._uncommitted: deque[list[PlannedSpan]] = deque()
         self._seats_draining = 0
         self._pool_is_full = False
 
@@ -84,7 +84,7 @@ class Scheduler:
         """
         drafts = self._drafts()
         # A draft starts from a known token, and how much of it holds decides the next step.
-        if self._in_flight and (drafts or self._drafts_in_flight):
+        if self._uncommitted and (drafts or self._drafts_in_flight):
             return None
         if not any(
             seat.unplanned == 1 and not seat.sequence.is_held for seat in self.running.values()
@@ -106,14 +106,14 @@ class Scheduler:
             self._admit(plan)
         if not plan.planned_spans:
             return None
-        self._in_flight.append(plan.planned_spans)
+        self._uncommitted.append(plan.planned_spans)
         return plan.step()
 
     def commit(self, samples: Samples) -> list[StepOutput]:
         """Take in the results of the oldest step in flight."""
         outputs = []
         self._drafts_in_flight = False
-        for planned in self._in_flight.popleft():
+        for planned in self._uncommitted.popleft():
             seat = planned.seat
             seat.steps_in_flight -= 1
             if seat.vacated:

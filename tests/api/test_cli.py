@@ -2,8 +2,9 @@ import argparse
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from typing import get_type_hints
+from unittest import mock
 
 import pytest
 
@@ -60,7 +61,7 @@ class NewOptions:
 
 def test_a_field_is_all_that_a_flag_needs():
     parser = argparse.ArgumentParser()
-    for name, arguments in flags_of(NewOptions):
+    for name, arguments in flags_of(NewOptions, checks_itself=True):
         parser.add_argument(name, **arguments)
 
     flags = parser.parse_args(["--swap-bytes=1KiB", "--patience=2.5", "--no-polite"])
@@ -105,6 +106,29 @@ def test_a_bad_flag_is_named(flag, capsys):
     with pytest.raises(SystemExit):
         build_parser().parse_args(["serve", "model", flag])
     assert f"argument {flag.partition('=')[0]}:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("--port=x", "'x' is not a whole number from 0 to 65535"),
+        ("--max-choices=1.5", "'1.5' is not a whole number from 1\n"),
+        ("--idle-seconds=inf", "'inf' is not a number of seconds above 0\n"),
+    ],
+)
+def test_a_bad_number_is_answered_with_the_range(flag, complaint, capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["serve", "model", flag])
+    assert complaint in capsys.readouterr().err
+
+
+def test_flags_work_where_there_is_no_source_to_take_help_from():
+    options = make_dataclass("Frozen", [("patience", float, 1.5)])
+
+    with mock.patch("headrace.api.flags.getsource", side_effect=OSError):
+        [(name, arguments)] = flags_of(options, checks_itself=True)
+
+    assert (name, arguments["type"]) == ("--patience", float)
 
 
 def test_help_does_not_import_torch():

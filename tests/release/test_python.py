@@ -135,3 +135,13 @@ async def test_an_engine_runs_with_every_keyword(tiny_llama, tmp_path):
         result = await engine.generate([1], SamplingParams(max_tokens=2, detokenize=False))
         assert (len(result.token_ids), engine.context_length, engine.tokenizer) == (2, 128, None)
     assert (tmp_path / "trace").stat().st_size
+
+
+def test_a_subclass_of_the_engine_may_have_any_metaclass():
+    class Registered(type):
+        pass
+
+    class Own(headrace.AsyncEngine, metaclass=Registered):
+        pass
+
+    assert Own("folder").model == "folder"

@@ -34,7 +34,7 @@ class Loopback:
 
     def die(self):
         self.is_dead = True
-        self._worker._report()
+        self._worker._outgoing()
 
 
 def loaded_tokenizer(model):

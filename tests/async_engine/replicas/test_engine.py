@@ -1,6 +1,7 @@
 """The adapter and real engines in one process, with all that lies between them except Ray."""
 
 import asyncio
+from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
@@ -226,3 +227,19 @@ async def test_closing_fails_open_streams_and_closes_the_engines(replicated):
         with pytest.raises(EngineError, match="the engine is closed"):
             async for _ in stream:
                 pass
+
+
+async def test_a_replica_that_dies_while_the_tokenizer_loads_is_replaced(tiny_llama):
+    channel, tokenizer = Loopback(tiny_llama), Future()
+    engine = ReplicatedEngine("tiny", [channel], tokenizer)
+    opening = asyncio.create_task(engine.__aenter__())
+    await until(lambda: engine.ready)
+    channel.die()
+    await until(lambda: not engine.ready)
+    channel.is_dead = False
+    tokenizer.set_result(None)
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_exit(await opening)
+        await until(lambda: engine.ready)
+        assert (await engine.generate([4], SHORT)).finish_reason == "length"
