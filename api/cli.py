@@ -43,7 +43,9 @@ def _serve(flags: argparse.Namespace) -> int:
     limits = within_open_file_limit(Limits(**given_fields(Limits, flags)))
     responses = ResponseSettings(**given_fields(ResponseSettings, flags))
     served = ServedModel(flags.model, responses, limits, flags.served_model_name)
-    access, options, replicas = Access.from_flags(flags), given_fields(EngineOptions, flags), None
+    access = Access.from_flags(flags)
+    options = given_fields(EngineOptions, flags)
+    replicas = None
     if flags.replicas or flags.ray_address is not None:
         replicas = Replicas(flags.replicas or 1, flags.ray_address)
     configure_logs()

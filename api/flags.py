@@ -28,7 +28,8 @@ def flags_of(settings: Any, checks_itself: bool = False) -> Iterator[tuple[str, 
         name, meaning = _FLAG_NAMES.get(field.name, field.name), meanings[field.name]
         default = argparse.SUPPRESS if checks_itself else field.default
         arguments: dict[str, Any] = {"dest": field.name, "default": default}
-        kind, ceiling = inspect.type_info(field.type), ""
+        kind = inspect.type_info(field.type)
+        ceiling = ""
         match kind.types[0] if isinstance(kind, inspect.UnionType) else kind:
             case inspect.BoolType() if field.default:
                 name, meaning = f"no_{name}", f"do not {meaning}"

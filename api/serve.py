@@ -54,7 +54,8 @@ async def serve(
 ) -> int:
     """Serve until a signal or a failure, and return the exit code."""
     started = time.monotonic()
-    model, stop = served.model, anyio.Event()
+    model = served.model
+    stop = anyio.Event()
     connections = Connections(served.limits)
     engine: Engine | None = None
 

@@ -102,12 +102,13 @@ class ServedModel(Engine):
                 finally:
                     metered.end("abort")
                     on_stall.discard(stream.fail)
+                    usage = stream.usage
                     log.info(
                         "request ended",
                         id=request_id,
-                        prompt_tokens=stream.usage.prompt_tokens,
-                        cached_tokens=stream.usage.cached_tokens,
-                        output_tokens=stream.usage.completion_tokens,
+                        prompt_tokens=usage.prompt_tokens,
+                        cached_tokens=usage.cached_tokens,
+                        output_tokens=usage.completion_tokens,
                         seconds=round(time.monotonic() - started, 3),
                     )
         finally:

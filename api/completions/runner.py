@@ -62,11 +62,7 @@ class _Completion:
     """The engine streams of one request, one for each prompt."""
 
     def __init__(
-        self,
-        header: Json,
-        request: CompletionRequest,
-        streams: list[Stream],
-        renderer: Renderer,
+        self, header: Json, request: CompletionRequest, streams: list[Stream], renderer: Renderer
     ) -> None:
         self._header = header
         self._request = request

@@ -36,10 +36,7 @@ class TextRenderer:
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self,
-        request: TextRequest,
-        tokenizer: Tokenizer | None,
-        streams: Sequence[Stream],
+        self, request: TextRequest, tokenizer: Tokenizer | None, streams: Sequence[Stream]
     ) -> None:
         n = request.params.n
         self._renderers = [

@@ -11,7 +11,8 @@ from headrace.model.files import read_json, refuse_settings
 
 class HfConfig:
     def __init__(self, folder: Path, context_length: int | None) -> None:
-        self.folder, path = folder, folder / "config.json"
+        self.folder = folder
+        path = folder / "config.json"
         raw = read_json(path)
         self.family = raw.get("model_type")
         refuse_settings(path, raw, {"quantization_config": (), "is_encoder_decoder": (False,)})

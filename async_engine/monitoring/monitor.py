@@ -37,7 +37,8 @@ class Monitor:
 
     @contextmanager
     def committing(self, step: Step, landed: Landed) -> Iterator[None]:
-        number, tokens, started = self._steps.committed, step.token_count, time.monotonic()
+        number, tokens = self._steps.committed, step.token_count
+        started = time.monotonic()
         yield
         self._computed_tokens += tokens
         self._add("device", number, landed.started, landed.finished, tokens)
@@ -73,12 +74,12 @@ class Monitor:
 
     async def watch(self, timeout: float) -> None:
         """Raises if a step is stuck. It counts its turns, so a paused process is no alarm."""
-        steps, watched, turns = self._steps, -1, 0
+        watched, turns = -1, 0
         while turns < _WATCHES_PER_TIMEOUT:
             await anyio.sleep(timeout / _WATCHES_PER_TIMEOUT)
-            if steps.planned > steps.committed:
-                turns = turns + 1 if watched == steps.committed else 0
-                watched = steps.committed
+            if self._steps.planned > self._steps.committed:
+                turns = turns + 1 if watched == self._steps.committed else 0
+                watched = self._steps.committed
         raise TimeoutError(
             f"a step has not landed within step_timeout, {timeout:g} s: "
             "the device is stuck, or too slow for that limit"

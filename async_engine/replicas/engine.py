@@ -41,8 +41,7 @@ class ReplicatedEngine(Engine):
         self, model: str, channels: Sequence[Channel], tokenizer: Future[Tokenizer] | None = None
     ) -> None:
         self.model = model
-        self._loading_tokenizer = tokenizer
-        self._tokenizer: Tokenizer | None = None
+        self._tokenizer = tokenizer
         self._channels = channels
         self._live: dict[int, Link] = {}
         """By replica number, the least recently chosen first."""
@@ -62,8 +61,8 @@ class ReplicatedEngine(Engine):
                 raise self._failure
             self._live = dict(sorted(self._live.items()))  # Not in the order that they loaded.
             self._is_open = True
-            if self._loading_tokenizer:
-                self._tokenizer = await asyncio.wrap_future(self._loading_tokenizer)
+            if self._tokenizer:
+                await asyncio.wrap_future(self._tokenizer)
         except BaseException:
             await self.__aexit__()
             raise
@@ -98,7 +97,7 @@ class ReplicatedEngine(Engine):
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._tokenizer
+        return self._tokenizer.result() if self._tokenizer else None
 
     def stats(self) -> Stats:
         """The sum over the replicas, as each last reported."""

@@ -18,11 +18,11 @@ class LocalStream(BufferedStream):
         self, pipeline: Pipeline, waker: Waker, prompt_ids: list[int], choices: list[Choice]
     ) -> None:
         super().__init__(prompt_ids, len(choices), Signal(waker.wake_soon))
-        self._scheduler, self._receivers = pipeline.scheduler, pipeline.receivers
+        self._pipeline = pipeline
         self._choices = choices
         for choice in choices:
-            self._receivers[choice.sequence.key] = partial(self._accept, choice)
-            self._scheduler.add(choice.sequence)
+            self._pipeline.receivers[choice.sequence.key] = partial(self._accept, choice)
+            self._pipeline.scheduler.add(choice.sequence)
 
     def abort(self) -> None:
         for choice in self._unfinished():
@@ -49,12 +49,12 @@ class LocalStream(BufferedStream):
         if choice.finish_reason:
             self._remove(choice)
         elif len(choice.unread_ids) >= MAX_UNREAD_TOKENS:
-            self._scheduler.set_paused(choice.sequence, True)
+            self._pipeline.scheduler.set_paused(choice.sequence, True)
         self._publish(choice.index, choice.finish_reason is not None)
 
     def _take(self, index: int) -> tuple[Delta, int]:
         choice = self._choices[index]
-        self._scheduler.set_paused(choice.sequence, False)
+        self._pipeline.scheduler.set_paused(choice.sequence, False)
         reasoning_tokens = choice.unread_reasoning_tokens
         return choice.take_unread(), reasoning_tokens
 
@@ -63,7 +63,7 @@ class LocalStream(BufferedStream):
 
     def _grant(self, tokens: int) -> None:
         for choice in self._unfinished():
-            self._scheduler.credit(choice.sequence, tokens)
+            self._pipeline.scheduler.credit(choice.sequence, tokens)
 
     def _release(self) -> None:
         for choice in self._unfinished():
@@ -71,8 +71,8 @@ class LocalStream(BufferedStream):
 
     def _remove(self, choice: Choice) -> None:
         """The one way out, finished or not."""
-        del self._receivers[choice.sequence.key]
-        self._scheduler.abort(choice.sequence.key)
+        del self._pipeline.receivers[choice.sequence.key]
+        self._pipeline.scheduler.abort(choice.sequence.key)
 
     def _unfinished(self) -> list[Choice]:
         return [self._choices[index] for index in self._generating]
