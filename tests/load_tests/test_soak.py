@@ -37,6 +37,27 @@ ClockDevice.enqueue_sample, BlockPool.release = sample_by_batch, forget_the_firs
 main()
 """
 
+SLOW_START = """
+import time
+from headrace.load_tests.soak.launcher import main
+from headrace.pipeline import Pipeline
+
+run = Pipeline.run
+
+async def run_late(self):
+    time.sleep(1)  # After the log says ready, and before the stages' tasks exist.
+    await run(self)
+
+Pipeline.run = run_late
+main()
+"""
+
+
+@pytest.mark.anyio
+async def test_the_first_count_of_tasks_includes_those_that_are_still_starting():
+    async with watched_server(SMOLLM, ["--device", "fake:0"], ["-c", SLOW_START]) as server:
+        assert await server.leaks((await server.counts()).tasks) == []
+
 
 @pytest.mark.anyio
 async def test_a_sound_server_passes():
