@@ -43,6 +43,8 @@ async def _gaps(bench: Bench, target: Target) -> tuple[float, float]:
         for stream in streams:
             tasks.start_soon(perform, target, stream, REQUEST_SECONDS)
         await wait_for_frames(streams, bench.size(CALM_TOKENS))
+        # One more arrival, in case all of those came at once.
+        await wait_for_frames(streams, 1 + max(len(each.frame_times) for each in streams))
         long = await ask(target, next(random_ids(bench.size(LONG_PROMPT), 1))[0])
         # The gaps that span the prompt's last step end with the frame after it.
         await wait_for_frames(streams, 2 + max(len(each.frame_times) for each in streams))
@@ -50,7 +52,8 @@ async def _gaps(bench: Bench, target: Target) -> tuple[float, float]:
     for stream in streams:
         if stream.ended:
             raise BenchError(f"a stream ended before the prompt was read: {stream.error}")
-    spans = [span for each in streams for span in pairwise(each.frame_times)]
+    # A client that lags reads several frames at once, and there is no gap between those.
+    spans = [(a, b) for each in streams for a, b in pairwise(each.frame_times) if a < b]
     read = long.ended or long.planned
     usual = statistics.median(b - a for a, b in spans if b <= long.planned)
     during = sorted(b - a for a, b in spans if b > long.planned and a < read)

@@ -75,8 +75,9 @@ async def test_stutter_finds_gaps_before_and_during_the_prompt(bench):
     assert re.search(r"256-token prompt arrives \| [\d.]+ ms \| their usual gap: [\d.]+ ", row)
 
 
+@pytest.mark.parametrize("frames_at_once", [1, 3])
 async def test_stutter_sets_the_worst_gap_during_the_prompt_against_the_usual_one_before(
-    bench, monkeypatch
+    bench, monkeypatch, frames_at_once
 ):
     streams = []
 
@@ -87,7 +88,8 @@ async def test_stutter_sets_the_worst_gap_during_the_prompt_against_the_usual_on
         # The long prompt has come, and each stream is given its past and future around that.
         milliseconds = [-932, -32, -22, -12, -2, 498, 548, 598, 648, 698, 748, 798]
         for stream in streams:
-            stream.frame_times = [exchange.planned + each / 1000 for each in milliseconds]
+            times = [exchange.planned + each / 1000 for each in milliseconds]
+            stream.frame_times = sorted(times * frames_at_once)
         exchange.reported_tokens = 1
 
     async def wait_for_frames(*_):
