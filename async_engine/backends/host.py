@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from headrace.backends.state_room import state_room
 from headrace.cache.block_pool import blocks_for
 from headrace.errors import LoadError
 from headrace.options import EngineOptions
@@ -19,12 +20,17 @@ DEFAULT_MAX_RUNNING = 128
 DEFAULT_STEP_TOKENS = 256
 
 
-def host_capacity(options: EngineOptions, block_bytes: int, context_length: int) -> Capacity:
+def host_capacity(
+    options: EngineOptions, block_bytes: int, context_length: int, state_bytes: int = 0
+) -> Capacity:
     """The limits of a back end that computes on the CPU. Ask once its weights are loaded."""
+    available = available_memory()
+    room = state_room(options, state_bytes, available, DEFAULT_MAX_RUNNING)
     return Capacity(
-        pool_blocks(options.kv_cache_bytes, block_bytes, context_length, available_memory()),
-        options.max_running or DEFAULT_MAX_RUNNING,
+        pool_blocks(options.kv_cache_bytes, block_bytes, context_length, available - room.bytes),
+        room.slots,
         options.step_tokens or DEFAULT_STEP_TOKENS,
+        room.snapshots,
     )
 
 

@@ -30,6 +30,8 @@ class Capacity:
     slots: int
     """Most sequences on the device at once, and most rows of logits in a step."""
     step_tokens: int
+    snapshots: int | None = None
+    """Room for copies of a slot's recurrent state. None if the model has no such state."""
 
 
 class Scheduler:

@@ -23,6 +23,21 @@ class Span(NamedTuple):
     blocks: tuple[int, ...]
 
 
+class Restore(NamedTuple):
+    """The slot's span starts from this snapshot, and not from the slot's own recurrent state."""
+
+    slot: int
+    snapshot: int
+
+
+class Save(NamedTuple):
+    """The recurrent state after this token, the last of a block, is copied to the snapshot."""
+
+    token: int
+    """Counted through all spans."""
+    snapshot: int
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     spans: tuple[Span, ...]
@@ -33,6 +48,10 @@ class Step:
     setups: tuple[SlotSetup, ...] = ()
     constraints: tuple[Constraint, ...] = ()
     """Rows whose masks can be made only once all earlier steps are committed."""
+    restores: tuple[Restore, ...] = ()
+    """A span that starts at position 0 needs none: it starts from an empty state."""
+    saves: tuple[Save, ...] = ()
+    """In ascending order. No two name one snapshot, and none names one that the step restores."""
 
     @property
     def token_count(self) -> int:
