@@ -15,13 +15,13 @@ from headrace.backends.reference import ReferenceRunner
 from headrace.backends.threaded import ThreadedDevice
 from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
-from headrace.model.config import ModelConfig
+from headrace.model.description import Model
 from headrace.model.hf_config import HfConfig
 from headrace.options import EngineOptions
 
 
 def open_device(
-    config: ModelConfig | HfConfig,
+    config: Model | HfConfig,
     open_weights: Callable[[], TensorSource],
     vocab_size: int,
     options: EngineOptions,

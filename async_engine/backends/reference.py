@@ -1,6 +1,5 @@
 """The back end in plain torch, which runs anywhere."""
 
-import math
 import time
 from collections.abc import Callable
 
@@ -8,10 +7,11 @@ import torch
 
 from headrace.backends.device import Landed
 from headrace.backends.host import check_weights_fit, host_capacity
-from headrace.backends.torch_ops import TorchOps, TorchPlacer, kv_shape
+from headrace.backends.torch_memory import TorchPlacer, allocate, block_bytes, state_bytes
+from headrace.backends.torch_ops import TorchOps
 from headrace.model.checkpoint import TensorSource
-from headrace.model.config import ModelConfig
 from headrace.model.decoder import forward
+from headrace.model.description import Model
 from headrace.model.weights import load_weights
 from headrace.options import EngineOptions
 from headrace.sampler.reference import ReferenceSampler
@@ -21,24 +21,26 @@ from headrace.scheduling.step import Step
 
 class ReferenceRunner:
     def __init__(
-        self, config: ModelConfig, source: TensorSource, vocab_size: int, options: EngineOptions
+        self, model: Model, source: TensorSource, vocab_size: int, options: EngineOptions
     ) -> None:
         # On most CPUs torch is faster in float32 than in either half type.
         name = "float32" if options.dtype == "auto" else options.dtype
         dtype: torch.dtype = getattr(torch, name)
         self.description = f"reference (plain torch, {name})"
-        self._config = config
-        check_weights_fit(config.parameters, dtype.itemsize)
-        self._weights = load_weights(config, source, TorchPlacer(dtype, torch.device("cpu")))
-        block_bytes = math.prod(kv_shape(config, 1)) * dtype.itemsize
-        self.capacity = host_capacity(options, block_bytes, config.max_positions)
-        self._kv = torch.empty(kv_shape(config, self.capacity.blocks), dtype=dtype)
+        self._model = model
+        check_weights_fit(model.parameters, dtype.itemsize)
+        cpu = torch.device("cpu")
+        self._weights = load_weights(model, source, TorchPlacer(dtype, cpu))
+        self.capacity = host_capacity(
+            options, block_bytes(model, dtype), model.max_positions, state_bytes(model)
+        )
+        self._memory = allocate(model, self.capacity, dtype, cpu)
         self._sampler = ReferenceSampler(self.capacity.slots, vocab_size)
 
     def forward(self, step: Step) -> None:
         self._started = time.monotonic()
-        ops = TorchOps(self._config, self._kv, step, self._sampler.last_tokens)
-        self.logits = forward(self._weights, ops)
+        ops = TorchOps(self._weights, self._memory, step, self._sampler.last_tokens)
+        self.logits = forward(self._model, ops)
 
     def sample(self, step: Step, masks: Masks | None) -> Callable[[], Landed]:
         for setup in step.setups:

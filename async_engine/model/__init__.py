@@ -1,1 +1,1 @@
-"""The dense decoder: its config, its weights and its forward pass."""
+"""A model as data: its files, the description of its layers, and the one decoder over that."""

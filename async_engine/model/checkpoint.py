@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headrace.errors import LoadError
-from headrace.model.files import read_json
+from headrace.model.files import NotImplementedHere, read_json
 from headrace.results import Progress
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -18,10 +18,11 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 class TensorSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> Tensor: ...
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A tensor may be read many times, for a few rows each."""
 
-    def finish(self) -> None:
-        """Called once the model has read all that it needs."""
+    def finish(self, unused: tuple[str, ...]) -> None:
+        """Called once the model has read all that it needs. `unused` is `Model.unused`."""
 
 
 class Checkpoint:
@@ -29,30 +30,46 @@ class Checkpoint:
         paths = _weight_files(folder)
         self._folder = folder
         self._report = report
-        self._unread = {name: path for path in paths for name in _open(path).offset_keys()}
+        # A multimodal checkpoint has its text model's names with this before or within them.
+        self._places = {
+            name.replace("language_model.", "", 1): (path, name)
+            for path in paths
+            for name in _open(path).offset_keys()
+        }
+        self._unread = dict.fromkeys(self._places)
         self._total = sum(path.stat().st_size for path in paths)
         self._done = 0
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        return name in self._places
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._unread:
-            raise LoadError(f"the weights in {self._folder} lack {name}, which config.json implies")
-        # Mapped afresh for each tensor, so that the file's pages do not pile up in this process.
-        tensor: Tensor = _open(self._unread.pop(name)).get_tensor(name)
+        if name not in self._places:
+            raise NotImplementedHere(
+                f"the weights in {self._folder} lack {name}, which config.json implies"
+            )
+        # Mapped afresh for each read, so that the file's pages do not pile up in this process.
+        path, stored_name = self._places[name]
+        tensor: Tensor = _open(path).get_tensor(stored_name)
         if tensor.dtype not in _DTYPES:
-            raise LoadError(f"{name} is {tensor.dtype}: use bfloat16, float16 or float32 weights")
+            raise NotImplementedHere(
+                f"{name} is {tensor.dtype}: use bfloat16, float16 or float32 weights"
+            )
         if tensor.shape != shape:
             raise LoadError(f"{name} has shape {tuple(tensor.shape)} but config.json says {shape}")
-        self._done += tensor.nbytes
-        self._report(Progress("load", self._done, self._total))
+        if name in self._unread:
+            del self._unread[name]
+            self._done += tensor.nbytes
+            self._report(Progress("load", self._done, self._total))
         return tensor
 
-    def finish(self) -> None:
-        # Older checkpoints store the rotary frequencies, which follow from the config.
-        if unused := [name for name in self._unread if not name.endswith(".inv_freq")]:
-            raise LoadError(f"the weights hold {unused[0]}, which this architecture does not use")
+    def finish(self, unused: tuple[str, ...]) -> None:
+        for name in self._unread:
+            # Older checkpoints store the rotary frequencies, which follow from the config.
+            if not (name.startswith(unused) or name.endswith(".inv_freq")):
+                raise NotImplementedHere(
+                    f"the weights hold {name}, which this architecture does not use"
+                )
         self._report(Progress("load", self._total, self._total))
 
 

@@ -23,6 +23,10 @@ from headrace.results import Progress
 _WANTED = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "model*.safetensors"]
 
 
+class NotImplementedHere(LoadError):
+    """headrace's own kernels cannot run the model. transformers perhaps can."""
+
+
 def find_model(
     name: str, revision: str | None, report: Callable[[Progress], None], config_only: bool = False
 ) -> Path:
@@ -77,7 +81,9 @@ def refuse_settings(
     for name, values in supported.items():
         if (value := settings.get(name)) is not None and value not in values:
             shown = f"{value!r:.60}"
-            raise LoadError(f"{path}: {name} is {shown}, which headrace does not implement")
+            raise NotImplementedHere(
+                f"{path}: {name} is {shown}, which headrace does not implement"
+            )
 
 
 def _reporting_bar(report: Callable[[Progress], None]) -> type[Any]:

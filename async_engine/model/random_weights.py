@@ -1,5 +1,7 @@
 """Made-up weights of the right shapes, for measuring speed without a checkpoint."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,9 +19,10 @@ class RandomWeights:
     def read(self, name: str, *shape: int) -> Tensor:
         if len(shape) == 1:
             return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0)
-        rows, columns = shape
+        rows, columns = math.prod(shape[:-1]), shape[-1]
         noise = torch.randn(rows * _ROW_SHIFT + columns, generator=self._generator)
-        return noise.mul(columns**-0.5).bfloat16().as_strided(shape, (_ROW_SHIFT, 1))
+        windows = noise.mul(columns**-0.5).bfloat16().as_strided((rows, columns), (_ROW_SHIFT, 1))
+        return windows.view(shape)
 
-    def finish(self) -> None:
+    def finish(self, unused: tuple[str, ...]) -> None:
         """There is no file that could hold more."""

@@ -1,94 +1,103 @@
-"""The decoder's weights, each in the form that a back end wants."""
+"""Reads the weights that a description names, and has a back end place them."""
 
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from itertools import accumulate
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from headrace.model.checkpoint import TensorSource
-from headrace.model.config import ModelConfig
+from headrace.model.description import Model
+from headrace.model.stored import Matrix, Stored, Vector
 
-Matrix = TypeVar("Matrix")
-Matrix_co = TypeVar("Matrix_co", covariant=True)
+Placed = TypeVar("Placed")
+Placed_co = TypeVar("Placed_co", covariant=True)
+
+# A matrix is read in slabs of about this many weights, so that none is ever in memory twice.
+_SLAB_WEIGHTS = 1 << 20
+SLAB_UNIT = 32
+"""A slab starts at a multiple of so many outputs."""
 
 
-class Placer(Protocol[Matrix_co]):
+class Slab(NamedTuple):
+    expert: int
+    first_output: int
+    rows: Tensor
+    """[1, output, input], or for a gated matrix [gates or values, output, input]."""
+
+
+class Placer(Protocol[Placed_co]):
     """Copies weights to a device."""
 
     def vector(self, values: Tensor) -> Tensor: ...
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> Matrix_co:
-        """`weight` is [outputs, inputs]. If gated, the first half of the outputs are the gates."""
+    def matrix(self, matrix: Matrix, slabs: Iterable[Slab], bias: Tensor | None) -> Placed_co:
+        """`bias` is [expert, row]."""
 
 
 @dataclass(frozen=True, slots=True)
-class Layer(Generic[Matrix]):
-    attention_norm: Tensor
-    qkv: Matrix
-    qk_norms: Tensor | None
-    """The queries' weights, then the keys'."""
-    output: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+class Weights(Generic[Placed]):
+    matrices: dict[Matrix, Placed]
+    vectors: dict[Vector, Tensor]
 
 
-@dataclass(frozen=True, slots=True)
-class Weights(Generic[Matrix]):
-    embedding: Matrix
-    layers: tuple[Layer[Matrix], ...]
-    final_norm: Tensor
-    head: Matrix
+def load_weights(model: Model, source: TensorSource, placer: Placer[Placed]) -> Weights[Placed]:
+    matrices: dict[Matrix, Placed] = {}
+    for matrix in model.parts(Matrix):
+        if matrix is model.head and _head_is_the_embedding(model, source):
+            matrices[matrix] = matrices[model.embedding]
+        else:
+            bias = _joined(source, matrix.bias).view(matrix.experts, -1) if matrix.bias else None
+            matrices[matrix] = placer.matrix(matrix, _slabs(source, matrix), bias)
+    vectors = {vector: placer.vector(_values(source, vector)) for vector in model.parts(Vector)}
+    source.finish(model.unused)
+    return Weights(matrices, vectors)
 
 
-def load_weights(
-    config: ModelConfig, source: TensorSource, placer: Placer[Matrix]
-) -> Weights[Matrix]:
-    shape = config.vocab_size, config.hidden_size
-    name = "model.embed_tokens.weight"
-    # safetensors keeps one name for a shared tensor, and some tools keep the head's.
-    if config.tied_embeddings and name not in source and "lm_head.weight" in source:
-        name = "lm_head.weight"
-    table = source.read(name, *shape)
-    head = embedding = placer.matrix(table, None)
+def _head_is_the_embedding(model: Model, source: TensorSource) -> bool:
     # As in transformers, a stored head outranks the config's word that the head is tied.
-    if not config.tied_embeddings or "lm_head.weight" in source:
-        stored = source.read("lm_head.weight", *shape)
-        if not torch.equal(stored, table):
-            head = placer.matrix(stored, None)
-    layers = tuple(_load_layer(config, source, placer, index) for index in range(config.layers))
-    final_norm = placer.vector(source.read("model.norm.weight", config.hidden_size))
-    source.finish()
-    return Weights(embedding, layers, final_norm, head)
+    if model.tied and model.head.parts[0].name not in source:
+        return True
+    pairs = zip(_slabs(source, model.head), _slabs(source, model.embedding), strict=True)
+    return all(torch.equal(head.rows, table.rows) for head, table in pairs)
 
 
-def _load_layer(
-    config: ModelConfig, source: TensorSource, placer: Placer[Matrix], index: int
-) -> Layer[Matrix]:
-    def joined(suffix: str, sizes: dict[str, int], *inner: int) -> Tensor:
-        names = {f"model.layers.{index}.{name}.{suffix}": size for name, size in sizes.items()}
-        parts = [source.read(name, size, *inner) for name, size in names.items()]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+def _slabs(source: TensorSource, matrix: Matrix) -> Iterator[Slab]:
+    parts, others = matrix.parts, matrix.other_parts
+    if others and parts[0].name not in source and others[0].name in source:
+        parts = others
+    starts = list(accumulate((part.size // matrix.inputs for part in parts), initial=0))
 
-    def vector(sizes: dict[str, int]) -> Tensor:
-        return placer.vector(joined("weight", sizes))
+    def rows(first: int, count: int) -> Iterator[Tensor]:
+        while count:
+            index = bisect_right(starts, first) - 1
+            piece = _read(source, parts[index]).flatten(0, -2)[first - starts[index] :][:count]
+            first, count = first + len(piece), count - len(piece)
+            yield piece
 
-    def matrix(outputs: dict[str, int], inputs: int, biased: bool, gated: bool = False) -> Matrix:
-        bias = joined("bias", outputs) if biased else None
-        return placer.matrix(joined("weight", outputs, inputs), bias, gated=gated)
+    step = max(1, _SLAB_WEIGHTS // matrix.inputs // SLAB_UNIT) * SLAB_UNIT
+    for expert in range(matrix.experts):
+        halves = range(expert * matrix.rows, (expert + 1) * matrix.rows, matrix.outputs)
+        for first in range(0, matrix.outputs, step):
+            count = min(step, matrix.outputs - first)
+            pieces = [piece for half in halves for piece in rows(half + first, count)]
+            joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+            yield Slab(expert, first, joined.reshape(len(halves), count, -1))
 
-    hidden, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
-    queries, keys = config.heads * dim, config.kv_heads * dim
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    qk_norms = {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
-    gate_up = {"mlp.gate_proj": inner, "mlp.up_proj": inner}
-    return Layer(
-        attention_norm=vector({"input_layernorm": hidden}),
-        qkv=matrix(qkv, hidden, config.qkv_bias),
-        qk_norms=vector(qk_norms) if config.qk_norm else None,
-        output=matrix({"self_attn.o_proj": hidden}, queries, config.output_bias),
-        mlp_norm=vector({"post_attention_layernorm": hidden}),
-        gate_up=matrix(gate_up, hidden, config.mlp_bias, gated=True),
-        down=matrix({"mlp.down_proj": hidden}, inner, config.mlp_bias),
-    )
+
+def _values(source: TensorSource, vector: Vector) -> Tensor:
+    if not vector.parts:
+        return torch.full(vector.shape, vector.offset * vector.factor, dtype=torch.float32)
+    return (_joined(source, vector.parts).view(vector.shape) + vector.offset) * vector.factor
+
+
+def _joined(source: TensorSource, parts: Iterable[Stored]) -> Tensor:
+    return torch.cat([_read(source, part).float().flatten() for part in parts])
+
+
+def _read(source: TensorSource, stored: Stored) -> Tensor:
+    part = source.read(stored.name, *stored.shape)[stored.part]
+    return part.mT if stored.transposed else part

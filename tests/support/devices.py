@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import json
 import random
+import tempfile
+from pathlib import Path
 
 import anyio
 import pytest
@@ -12,9 +15,10 @@ from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.reference import ReferenceRunner
 from headrace.cache.block_pool import blocks_for
 from headrace.model.checkpoint import Checkpoint
-from headrace.model.config import ModelConfig, read_config
+from headrace.model.config import read_config
 from headrace.options import EngineOptions
 from headrace.scheduling.step import Span, Step
+from tests.support.models import tiny_settings
 
 
 class RandomTensors:
@@ -28,28 +32,20 @@ class RandomTensors:
         noise = torch.randn(shape, generator=generator)
         if "norm" in name:
             return (1 + 0.3 * noise).bfloat16()
-        return (noise * (shape[1] ** -0.5 if len(shape) == 2 else 0.3)).bfloat16()
+        return (
+            noise * (shape[-1] ** -0.5 if len(shape) > 1 and "bias" not in name else 0.3)
+        ).bfloat16()
 
-    def finish(self):
+    def finish(self, unused):
         pass
 
 
-def model_config(head_dim=16, **settings):
-    defaults = {
-        "vocab_size": 101,
-        "hidden_size": 48,
-        "intermediate_size": 72,
-        "heads": 4,
-        "kv_heads": 2,
-        "windows": (0, 0),
-        "max_positions": 1024,
-        "norm_epsilon": 1e-5,
-        "rope_frequencies": tuple(1e4 ** (-i / head_dim) for i in range(0, head_dim, 2)),
-        "rope_scale": 1.0,
-        "dtype": torch.bfloat16,
-    }
-    features = ("tied_embeddings", "qkv_bias", "output_bias", "mlp_bias", "qk_norm")
-    return ModelConfig(head_dim=head_dim, **defaults | dict.fromkeys(features, False) | settings)
+def described(family="llama", **settings):
+    """The description of a tiny model of the family."""
+    with tempfile.TemporaryDirectory() as folder:
+        raw = {"model_type": family} | tiny_settings(family) | settings
+        Path(folder, "config.json").write_text(json.dumps(raw))
+        return read_config(Path(folder))
 
 
 def read_model(folder):

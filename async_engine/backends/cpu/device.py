@@ -10,8 +10,8 @@ from headrace.backends.device import Landed
 from headrace.backends.host import check_weights_fit, host_capacity, usable_cores
 from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
-from headrace.model.config import ModelConfig
 from headrace.model.decoder import forward
+from headrace.model.description import Model
 from headrace.model.weights import load_weights
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Masks, Samples
@@ -21,7 +21,7 @@ from headrace.scheduling.step import Step
 class CpuDevice:
     def __init__(
         self,
-        config: ModelConfig,
+        config: Model,
         source: TensorSource,
         vocab_size: int,
         options: EngineOptions,

@@ -8,17 +8,17 @@ from torch import Tensor
 from headrace.backends.cpu.library import Buffer, Op, OpKind
 from headrace.backends.cpu.packing import BAND, PANEL, PackedMatrix, round_up, untouched_zeros
 from headrace.cache.block_pool import BLOCK_SIZE
-from headrace.model.config import ModelConfig
+from headrace.model.description import Model
 from headrace.scheduling.scheduler import Capacity
 
 
-def kv_block_bytes(config: ModelConfig) -> int:
+def kv_block_bytes(config: Model) -> int:
     head_bytes = BLOCK_SIZE * round_up(config.head_dim, BAND) * torch.bfloat16.itemsize
     return config.layers * config.kv_heads * 2 * head_bytes
 
 
 class Recorder:
-    def __init__(self, config: ModelConfig, capacity: Capacity) -> None:
+    def __init__(self, config: Model, capacity: Capacity) -> None:
         self.program: list[Op] = []
         self.tensors: list[Tensor] = []
         """Everything that the program points to."""

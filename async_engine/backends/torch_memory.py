@@ -1,0 +1,75 @@
+"""Weights, KV caches and recurrent states as plain tensors, for the back ends that use torch's."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.cache.block_pool import BLOCK_SIZE
+from headrace.model.description import KvCache, Model, Recurrence
+from headrace.model.stored import Matrix
+from headrace.model.weights import Slab
+from headrace.scheduling.scheduler import Capacity
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    """[expert, row, input], with one expert in an ordinary matrix."""
+    bias: Tensor | None
+    """[expert, row]."""
+
+
+@dataclass(frozen=True, slots=True)
+class TorchPlacer:
+    dtype: torch.dtype
+    device: torch.device
+
+    def vector(self, values: Tensor) -> Tensor:
+        # Always float32: a half type would round away much of a weight that is stored less 1.
+        return values.to(self.device)
+
+    def matrix(self, matrix: Matrix, slabs: Iterable[Slab], bias: Tensor | None) -> Linear:
+        shape = matrix.experts, matrix.rows, matrix.inputs
+        weight = torch.empty(shape, dtype=self.dtype, device=self.device)
+        for expert, first, rows in slabs:
+            halves = weight[expert].view(len(rows), -1, matrix.inputs)
+            halves[:, first : first + rows.shape[1]] = rows
+        return Linear(weight, None if bias is None else bias.to(self.device, self.dtype))
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """What sequences leave on the device from one step to the next."""
+
+    kv: dict[KvCache, Tensor]
+    """[keys or values, place, KV head, dimension]. A block is 16 neighbouring places."""
+    states: dict[Recurrence, Tensor]
+    """[state, ...] in float32. The slots' states come first, and then the snapshots."""
+    first_snapshot: int
+
+
+def allocate(model: Model, capacity: Capacity, dtype: torch.dtype, device: torch.device) -> Memory:
+    places, states = capacity.blocks * BLOCK_SIZE, capacity.slots + (capacity.snapshots or 0)
+    return Memory(
+        {
+            cache: torch.empty(2, places, cache.heads, cache.head_dim, dtype=dtype, device=device)
+            for cache in model.caches
+        },
+        {
+            part: torch.empty(states, *part.state_shape, dtype=torch.float32, device=device)
+            for part in model.recurrences
+        },
+        capacity.slots,
+    )
+
+
+def block_bytes(model: Model, dtype: torch.dtype) -> int:
+    columns = sum(cache.heads * cache.head_dim for cache in model.caches)
+    return 2 * BLOCK_SIZE * max(1, columns) * dtype.itemsize
+
+
+def state_bytes(model: Model) -> int:
+    return sum(math.prod(part.state_shape) for part in model.recurrences) * torch.float32.itemsize
