@@ -15,8 +15,8 @@ GPU_PYTHON := PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON)
 GPU_TESTS := tests/sampler tests/async_engine/backends/cuda tests/load_tests/test_gpu_benchmark.py
 CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))
 
-.PHONY: serve test test-kernels test-native test-clients test-browser bench lint check-wheel install
-.PHONY: test-gpu bench-gpu gpu-site wheels
+.PHONY: serve test test-kernels test-families test-native test-clients test-browser
+.PHONY: bench lint check-wheel install test-gpu bench-gpu gpu-site wheels
 
 serve: .venv/installed
 	$(BIN)/headrace serve $(MODEL) --port $(PORT) $(ARGS)
@@ -26,6 +26,9 @@ test: .venv/installed-dev
 
 test-kernels: .venv/installed-dev
 	$(PYTEST) -m kernels $(ARGS)
+
+test-families: .venv/installed-dev
+	$(PYTEST) -m families $(ARGS)
 
 test-native: .venv/installed-dev
 	$(BIN)/python .ci/test_native.py

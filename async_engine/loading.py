@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import anyio
 
@@ -14,8 +15,10 @@ from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import LoadError
 from headrace.model.checkpoint import Checkpoint
-from headrace.model.config import FAMILIES, read_config
-from headrace.model.files import find_model, read_json
+from headrace.model.config import read_config
+from headrace.model.description import Model
+from headrace.model.families import FAMILIES, MULTIMODAL
+from headrace.model.files import NotImplementedHere, find_model, read_json
 from headrace.model.generation_config import read_generation_config
 from headrace.model.hf_config import HfConfig
 from headrace.model.random_weights import RandomWeights
@@ -23,6 +26,9 @@ from headrace.options import EngineOptions
 from headrace.results import Progress
 from headrace.sampler.grammar_trial import GuardedCompiler
 from headrace.sampler.params import SamplingParams
+
+# Many models take one of these names and add a setting of their own, which transformers ignores.
+_BORROWED_NAMES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +82,34 @@ async def load(
 
 
 def _load(name: str, options: EngineOptions, report: Callable[[Progress], None]) -> LoadedModel:
-    is_dummy = options.load_format == "dummy"
-    folder = find_model(name, options.revision, report, config_only=is_dummy)
-    is_ours = read_json(folder / "config.json").get("model_type") in FAMILIES
-    config = (read_config if is_ours else HfConfig)(folder, options.context_length)
-    if is_dummy:
+    folder = find_model(name, options.revision, report, config_only=options.load_format == "dummy")
+    family = str(read_json(folder / "config.json").get("model_type"))
+    open_with = partial(_open, folder, options, report)
+    if family not in FAMILIES | MULTIMODAL:
+        return open_with(HfConfig(folder, options.context_length))
+    try:
+        return open_with(read_config(folder, options.context_length))
+    except NotImplementedHere as error:
+        if family in _BORROWED_NAMES:
+            raise
+        # The text alone, as the error's traceback would keep any loaded weights alive.
+        obstacle = str(error)
+    try:
+        loaded = open_with(HfConfig(folder, options.context_length))
+    except LoadError as error:
+        reason = "" if str(error) == obstacle else f" (and through transformers, {error})"
+        raise LoadError(obstacle + reason) from error
+    loaded.device.description += f"; headrace's own kernels are unused because {obstacle}"
+    return loaded
+
+
+def _open(
+    folder: Path,
+    options: EngineOptions,
+    report: Callable[[Progress], None],
+    config: Model | HfConfig,
+) -> LoadedModel:
+    if options.load_format == "dummy":
         device = open_device(config, RandomWeights, config.vocab_size, options)
         return LoadedModel(
             device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()

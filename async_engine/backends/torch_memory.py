@@ -68,7 +68,7 @@ def allocate(model: Model, capacity: Capacity, dtype: torch.dtype, device: torch
 
 def block_bytes(model: Model, dtype: torch.dtype) -> int:
     columns = sum(cache.heads * cache.head_dim for cache in model.caches)
-    return 2 * BLOCK_SIZE * max(1, columns) * dtype.itemsize
+    return 2 * BLOCK_SIZE * columns * dtype.itemsize
 
 
 def state_bytes(model: Model) -> int:

@@ -86,6 +86,8 @@ def _describe(path: Path, raw: dict[str, Any], context_length: int | None) -> Mo
     for matrix in model.parts(Matrix):
         if min(matrix.experts, matrix.outputs, matrix.inputs) < 1:
             raise ValueError(f"it gives {matrix.parts[0].name} no size")
+    if not model.caches:
+        raise ValueError("layer_types has no layer of attention")
     return dataclasses.replace(model, unused=model.unused + _OTHER_MODALITIES * is_multimodal)
 
 

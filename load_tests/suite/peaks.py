@@ -8,8 +8,10 @@ from functools import partial
 import torch
 
 from headrace.backends.host import usable_cores
-from headrace.model.config import ModelConfig, read_config
+from headrace.model.config import read_config
+from headrace.model.description import Attention, Experts, Model
 from headrace.model.files import find_model
+from headrace.model.stored import Matrix
 
 _BF16_BYTES = 2
 _SECONDS_EACH = 0.4
@@ -46,21 +48,26 @@ def _times(operation: Callable[[], object]) -> list[float]:
     return times
 
 
-def config_of(model: str) -> ModelConfig:
+def config_of(model: str) -> Model:
     return read_config(find_model(model, None, lambda progress: None, config_only=True))
 
 
-def decode_bytes(config: ModelConfig) -> int:
-    """The weights that a step reads. A short context's KV cache adds about 1%."""
-    return _BF16_BYTES * (_layer_weights(config) + config.vocab_size * config.hidden_size)
+def decode_bytes(model: Model) -> int:
+    """The weights that a step of one token reads. A short context's KV cache adds about 1%."""
+    return _BF16_BYTES * (_layer_weights(model) + model.head.size)
 
 
-def prefill_multiply_adds(config: ModelConfig, tokens: int) -> int:
+def prefill_multiply_adds(model: Model, tokens: int) -> int:
     # Scores and values, each over half of the square.
-    attention = len(config.windows) * config.heads * config.head_dim * tokens**2
-    return tokens * _layer_weights(config) + attention
+    attention = sum(layer.output.inputs for layer in model.parts(Attention)) * tokens**2
+    return tokens * _layer_weights(model) + attention
 
 
-def _layer_weights(config: ModelConfig) -> int:
-    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
-    return len(config.windows) * config.hidden_size * (attention + 3 * config.intermediate_size)
+def _layer_weights(model: Model) -> int:
+    """Those that one token meets."""
+    not_met = model.embedding.size + model.head.size
+    not_met += model.layer_inputs.table.size if model.layer_inputs else 0
+    for experts in model.parts(Experts):
+        count = experts.router.outputs
+        not_met += (experts.gate_up.size + experts.down.size) // count * (count - experts.chosen)
+    return sum(matrix.size for matrix in model.parts(Matrix)) - not_met

@@ -6,12 +6,15 @@ from dataclasses import replace
 import pytest
 
 from headrace import AsyncEngine, SamplingParams
-from headrace.backends.cpu.recorder import kv_block_bytes
+from headrace.backends.cpu.library import best_instruction_set
+from headrace.backends.cpu.memory import block_bytes
 from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
 from headrace.model.config import read_config
+from headrace.model.families import FAMILIES
 from headrace.model.files import find_model
 from tests.support import SMOLLM
 from tests.support.fake_device import together
+from tests.support.models import random_model, save_model
 
 pytestmark = pytest.mark.anyio
 
@@ -26,9 +29,20 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["tiny", "real"])
-def model(request, tiny_llama):
-    return str(tiny_llama) if request.param == "tiny" else SMOLLM
+# Between them, they have experts and both kinds of recurrent state.
+QUICK = ("llama", "qwen3_5_moe_text", "lfm2")
+TINY = [
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.families) for name in FAMILIES
+]
+
+
+@pytest.fixture(scope="module", params=[*TINY, "real"])
+def model(request, tmp_path_factory):
+    if request.param == "real":
+        return SMOLLM
+    # With a tied head, random weights would only repeat the last token.
+    tiny = random_model(request.param, tie_word_embeddings=False)
+    return str(save_model(tmp_path_factory.mktemp("model"), tiny))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +53,7 @@ async def engine(model):
 
 @pytest.fixture(scope="module")
 async def alone(engine):
-    assert engine.device.startswith("cpu (")
+    assert engine.device.startswith(f"cpu ({best_instruction_set()}")
     results = [await engine.generate(*request) for request in REQUESTS]
     assert all(len(set(result.token_ids)) > 1 for result in results)
     assert not any(result.usage.cached_tokens for result in results)
@@ -73,8 +87,8 @@ async def test_from_the_prefix_cache(engine, alone):
 
 
 async def test_after_preemption(model, alone):
-    block_bytes = kv_block_bytes(read_config(find_model(model, None, lambda _: None), None))
-    async with open_engine(model, kv_cache_bytes=5 * block_bytes) as engine:
+    block = block_bytes(read_config(find_model(model, None, lambda _: None), None))
+    async with open_engine(model, kv_cache_bytes=5 * block) as engine:
         for request, wanted in zip(REQUESTS, alone, strict=True):
             # The two prompts fill the pool, and the elder wants another block 8 tokens later.
             room = BLOCK_SIZE * (5 - blocks_for(len(request[0])))
@@ -85,7 +99,7 @@ async def test_after_preemption(model, alone):
             assert outcomes([result]) == [wanted]
 
 
-@pytest.mark.parametrize("model", ["tiny"], indirect=True)
+@pytest.mark.parametrize("model", TINY, indirect=True)
 @pytest.mark.parametrize(
     "options",
     [*({"step_tokens": size} for size in (1, 3, 16, 17)), {"overlap": False}, {"threads": 2}],

@@ -89,7 +89,9 @@ FAMILY_SETTINGS = {
     "granite": _GRANITE,
     "granitemoe": _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3},
     "smollm3": {"pad_token_id": 0, "no_rope_layer_interval": 2},
-    "gpt_oss": _WINDOWS | _CHOOSING | {"num_local_experts": 4, "swiglu_limit": 2.0},
+    "gpt_oss": _WINDOWS
+    | _CHOOSING
+    | {"num_local_experts": 4, "swiglu_limit": 2.0, "max_position_embeddings": 131_072},
     "lfm2": {
         "num_hidden_layers": 3,
         "layer_types": ["conv", "full_attention", "conv"],

@@ -1,7 +1,6 @@
 """The C++ library's functions and the structures that they take."""
 
 import ctypes
-import enum
 import functools
 import importlib.util
 from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_uint64, c_void_p
@@ -10,51 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from headrace.backends.cpu.program import Buffer, fields
+
 INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")
 """Fastest first."""
-
-
-class OpKind(enum.IntEnum):
-    EMBED = 0
-    ROTATIONS = 1
-    ADD_NORM = 2
-    LINEAR = 3
-    GATED_LINEAR = 4
-    ROPE_AND_STORE = 5
-    ATTENTION = 6
-    KEEP_LOGIT_ROWS = 7
-    QUANTIZE = 8
-
-
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class Buffer(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int32, "width stride"))
-
-
-class Op(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_int32, "kind logit_rows_only"),
-        *_fields(Buffer, "input extra output"),
-        *_fields(c_void_p, "matrix scales vector kv"),
-        *_fields(c_int32, "heads kv_heads head_dim blocks window"),
-        ("scalar", c_float),
-    )
 
 
 class SamplerSettings(ctypes.Structure):
     _fields_ = (
         ("noise_key", c_uint64),
-        *_fields(c_float, "inverse_temperature top_p log_min_p"),
-        *_fields(c_float, "repetition_penalty presence_penalty frequency_penalty"),
-        *_fields(c_int32, "top_k has_penalties processed_logprobs"),
+        *fields(c_float, "inverse_temperature top_p log_min_p"),
+        *fields(c_float, "repetition_penalty presence_penalty frequency_penalty"),
+        *fields(c_int32, "top_k has_penalties processed_logprobs"),
     )
 
 
 class Report(ctypes.Structure):
-    _fields_ = (*_fields(c_double, "started finished"), ("out_of_memory", c_int32))
+    _fields_ = (*fields(c_double, "started finished"), ("out_of_memory", c_int32))
+
+
+class States(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("floats_each", c_int64))
 
 
 class Array(ctypes.Structure):
@@ -86,8 +61,8 @@ def library() -> ctypes.CDLL:
     native = ctypes.PyDLL(_path())
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "supports": (c_bool, [c_char_p]),
-        "open": (c_void_p, [c_char_p, c_int, c_int, Array, c_int]),
-        "forward": (None, [c_void_p, *[Array] * 4]),
+        "open": (c_void_p, [c_char_p, c_int, c_int, Array, States, c_int]),
+        "forward": (None, [c_void_p, *[Array] * 5]),
         "set_up": (None, [c_void_p, c_int, SamplerSettings, *[Array] * 5]),
         "sample": (None, [c_void_p, Buffer, Array, Array, c_void_p, c_void_p]),
     }

@@ -1,16 +1,21 @@
 """Lays weights out as the kernels read them (see native/program.h)."""
 
 import contextlib
+import math
 import mmap
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.model.stored import Matrix
+from headrace.model.weights import Slab
+
 PANEL = 16
 BAND = 2 * PANEL
-_SLAB_BYTES = 128 << 20
+_ARENA_BYTES = 128 << 20
 
 
 def round_up(value: int, unit: int) -> int:
@@ -26,65 +31,59 @@ def untouched_zeros(size: int, *, huge_pages: bool = False) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-@dataclass(frozen=True, slots=True)
-class PackedMatrix:
+class PackedMatrix(NamedTuple):
     words: Tensor
     scales: Tensor | None
     bias: Tensor | None
-    inputs: int
-    outputs: int
 
 
 class Packer:
     def __init__(self, *, int8: bool = False) -> None:
         self._int8 = int8
-        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._arena = torch.empty(0, dtype=torch.uint8)
 
     def vector(self, values: Tensor) -> Tensor:
-        return _padded(values.to(torch.float32, copy=True), BAND)
+        return functional.pad(values, (0, -values.shape[-1] % BAND)).contiguous()
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> PackedMatrix:
-        outputs, inputs = weight.shape
-        weight, scales = _banded(weight.to(torch.bfloat16).contiguous(), gated), None
-        if missing := -inputs % (4 if self._int8 else 2):
-            weight = functional.pad(weight, (0, missing))
-        if self._int8:
-            weight, scales = quantize(weight)
-            weight = weight.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1)
-        panels = weight.view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
-        words = self._allocate(weight.nbytes).view(torch.int32).view(panels.shape).copy_(panels)
-        bias = None if bias is None else self.vector(_banded(bias, gated))
-        return PackedMatrix(words, scales, bias, inputs, outputs // 2 if gated else outputs)
+    def matrix(self, matrix: Matrix, slabs: Iterable[Slab], bias: Tensor | None) -> PackedMatrix:
+        int8, halves = self._int8 and matrix.quantizable, matrix.rows // matrix.outputs
+        inputs_per_word, rows = 4 if int8 else 2, halves * round_up(matrix.outputs, BAND // halves)
+        inputs = round_up(matrix.inputs, inputs_per_word)
+        shape = matrix.experts, rows // PANEL, inputs // inputs_per_word, PANEL
+        words = (
+            self._allocate(math.prod(shape) * torch.int32.itemsize).view(torch.int32).view(shape)
+        )
+        scales = torch.empty(matrix.experts, rows, dtype=torch.float32) if int8 else None
+        for expert, first_output, slab in slabs:
+            weight, first = _banded(slab.to(torch.bfloat16)), halves * first_output
+            weight = functional.pad(weight, (0, inputs - matrix.inputs)).contiguous()
+            if scales is not None:
+                weight, scales[expert, first : first + len(weight)] = quantize(weight)
+                weight = weight.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1)
+            panels = weight.view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
+            words[expert, first // PANEL :][: len(panels)] = panels
+        if bias is not None:
+            bias = torch.stack([_banded(row.view(halves, -1)) for row in bias])
+        return PackedMatrix(words, scales, bias)
 
     def _allocate(self, size: int) -> Tensor:
-        # Every step reads every weight. In slabs they fill huge pages, which spares the TLB.
-        if size > len(self._slab):
-            self._slab = untouched_zeros(max(size, _SLAB_BYTES), huge_pages=True)
-        taken, self._slab = self._slab[:size], self._slab[size:]
+        # Every step reads every weight. Side by side they fill huge pages, which spares the TLB.
+        if size > len(self._arena):
+            self._arena = untouched_zeros(max(size, _ARENA_BYTES), huge_pages=True)
+        taken, self._arena = self._arena[:size], self._arena[size:]
         return taken
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """int8 weights, and a float32 scale for each row of them."""
     scales = weight.abs().amax(1).float() / 127
-    quantized = torch.empty(weight.shape, dtype=torch.int8)
     divisors = scales.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
-    # A piece at a time, since a float32 copy of a large table would double the memory needed.
-    for target, rows, divisor in zip(
-        *(t.split(1024) for t in (quantized, weight, divisors)), strict=True
-    ):
-        target.copy_(rows.div(divisor).round_())
-    return quantized, scales
+    return weight.div(divisors).round_().to(torch.int8), scales
 
 
-def _banded(rows: Tensor, gated: bool) -> Tensor:
+def _banded(halves: Tensor) -> Tensor:
     """Whole bands of rows. Gates and values alternate by panel, so that one band holds both."""
-    if not gated:
-        return _padded(rows, BAND)
-    halves = [_padded(half, PANEL).unflatten(0, (-1, PANEL)) for half in rows.chunk(2)]
-    return torch.stack(halves, dim=1).flatten(0, 2)
-
-
-def _padded(rows: Tensor, unit: int) -> Tensor:
-    missing = -len(rows) % unit
-    return torch.cat((rows, rows.new_zeros(missing, *rows.shape[1:]))) if missing else rows
+    share = BAND // len(halves)
+    padding = (0, 0) * (halves.ndim - 2) + (0, -halves.shape[1] % share)
+    runs = torch.unflatten(functional.pad(halves, padding), 1, (-1, share))
+    return runs.transpose(0, 1).flatten(0, 2)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from headrace.backends.cpu.library import Array, Buffer, Op, Report, SamplerSettings, array, library
+from headrace.backends.cpu.library import Array, Report, SamplerSettings, States, array, library
+from headrace.backends.cpu.program import Buffer, Op
 from headrace.errors import LoadError
 from headrace.sampler.rows import RECORD_WORDS, Int32Array, Masks, Row, SlotSetup, pack_rows
 from headrace.scheduling.step import Step
@@ -28,20 +28,27 @@ class NativeQueue:
         instruction_set: str,
         threads: int,
         slots: int,
-        program: Sequence[Op],
-        tensors: Sequence[Tensor],
+        program: Sequence[Op] = (),
+        states: States | None = None,
+        owned: object = None,
     ) -> None:
+        """`owned` holds whatever the program and the states point to."""
         self._library = library()
         self._unread: deque[Sampled] = deque()
         self.doorbell, ringer = os.pipe()
         """Readable while a sample is ready to take."""
         ops = (Op * len(program))(*program)
         self._handle = self._library.headrace_open(
-            instruction_set.encode(), threads, slots, Array(ctypes.addressof(ops), len(ops)), ringer
+            instruction_set.encode(),
+            threads,
+            slots,
+            Array(ctypes.addressof(ops), len(ops)),
+            states or States(),
+            ringer,
         )
         # The finalizer owns all that the threads touch, so they stop first, even at exit.
         self.close = weakref.finalize(
-            self, _close, self._handle, (self.doorbell, ringer), (tensors, self._unread)
+            self, _close, self._handle, (self.doorbell, ringer), (owned, self._unread)
         )
         if not self._handle:
             raise LoadError(f"could not start {threads} threads: ask for fewer")
@@ -49,13 +56,14 @@ class NativeQueue:
     def forward(self, step: Step) -> None:
         tokens: list[int] = []
         blocks: list[int] = []
-        spans = []
+        spans, restores = [], dict(step.restores)
         for span in step.spans:
-            spans.append((span.slot, span.start, len(span.token_ids), len(blocks)))
+            snapshot = restores.get(span.slot, -1)
+            spans.append((span.slot, span.start, len(span.token_ids), len(blocks), snapshot))
             tokens += span.token_ids
             blocks += span.blocks
         self._library.headrace_forward(
-            self._handle, array(tokens), array(spans), array(blocks), array(step.logit_tokens)
+            self._handle, *map(array, (tokens, spans, blocks, step.logit_tokens, step.saves))
         )
 
     def set_up(self, setup: SlotSetup) -> None:

@@ -5,114 +5,190 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.backends.cpu.library import Buffer, Op, OpKind
-from headrace.backends.cpu.packing import BAND, PANEL, PackedMatrix, round_up, untouched_zeros
-from headrace.cache.block_pool import BLOCK_SIZE
-from headrace.model.description import Model
-from headrace.scheduling.scheduler import Capacity
-
-
-def kv_block_bytes(config: Model) -> int:
-    head_bytes = BLOCK_SIZE * round_up(config.head_dim, BAND) * torch.bfloat16.itemsize
-    return config.layers * config.kv_heads * 2 * head_bytes
+from headrace.backends.cpu.buffers import Value, assign_memory
+from headrace.backends.cpu.memory import NativeMemory
+from headrace.backends.cpu.packing import PackedMatrix
+from headrace.backends.cpu.program import (
+    AttentionFields,
+    Buffer,
+    ConvolutionFields,
+    DeltaRuleFields,
+    MatrixFields,
+    NormFields,
+    Op,
+    OpKind,
+)
+from headrace.model.description import (
+    UNIT_LENGTH_EPSILON,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Norm,
+    Rope,
+)
+from headrace.model.stored import Matrix, Vector
+from headrace.model.weights import Weights
 
 
 class Recorder:
-    def __init__(self, config: Model, capacity: Capacity) -> None:
-        self.program: list[Op] = []
-        self.tensors: list[Tensor] = []
+    def __init__(self, weights: Weights[PackedMatrix], memory: NativeMemory) -> None:
+        self.owned: list[object] = [weights, memory]
         """Everything that the program points to."""
-        self._config = config
-        self._capacity = capacity
-        self._kv = untouched_zeros(capacity.blocks * kv_block_bytes(config)).view(config.layers, -1)
-        self._buffers: dict[tuple[OpKind, int], Buffer] = {}
+        self._weights = weights
+        self._memory = memory
+        self._ops: list[Op] = []
+        self._operands: list[dict[str, Value]] = []
         self._logit_rows_only = False
 
-    def embed(self, table: PackedMatrix) -> Buffer:
-        return self._record(OpKind.EMBED, table.inputs, matrix=table.words, scales=table.scales)
+    def finish(self, logits: Value, tokens: int) -> tuple[list[Op], Buffer]:
+        """The program for steps of up to so many tokens, and where it leaves the logits."""
+        uses = [list(operands.values()) for operands in self._operands]
+        memory = assign_memory([*uses, [logits]], tokens)
+        self.owned.append(memory)
+        for op, operands in zip(self._ops, self._operands, strict=True):
+            for name, value in operands.items():
+                setattr(op, name, value.buffer(memory[value]))
+        return self._ops, logits.buffer(memory[logits])
 
-    def rotations(self) -> Buffer:
-        config = self._config
-        frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32)
+    def embed(self, table: Matrix, scale: float) -> Value:
+        return self._record(OpKind.EMBED, table.inputs, matrix=self._matrix(table), scalar=scale)
+
+    def rotations(self, rope: Rope) -> Value:
+        frequencies = torch.tensor(rope.frequencies, dtype=torch.float32)
+        self.owned.append(frequencies)
         return self._record(
-            OpKind.ROTATIONS, config.head_dim, vector=frequencies, scalar=config.rope_scale
+            OpKind.ROTATIONS, 2 * len(frequencies), vector=_address(frequencies), scalar=rope.scale
         )
 
-    def add_norm(self, residual: Buffer, update: Buffer | None, weight: Tensor) -> Buffer:
+    def add_norm(self, residual: Value, update: Value | None, norm: Norm | None) -> Value:
         return self._record(
-            OpKind.ADD_NORM,
-            residual.width,
-            input=update,
-            extra=residual,
-            vector=weight,
-            scalar=self._config.norm_epsilon,
+            OpKind.ADD_NORM, residual.width, input=update, extra=residual, norm=self._norm(norm)
         )
 
-    def linear(self, x: Buffer, matrix: PackedMatrix, kind: OpKind = OpKind.LINEAR) -> Buffer:
-        if matrix.scales is not None:
-            x = self._record(OpKind.QUANTIZE, x.width, input=x)
+    def norm(self, x: Value, norm: Norm) -> None:
+        self._append(OpKind.NORM, output=x, norm=self._norm(norm))
+
+    def scale(self, x: Value, factor: Vector) -> None:
+        self._append(OpKind.SCALE, output=x, vector=self._vector(factor))
+
+    def add(self, x: Value, update: Value, share: Value | None = None) -> None:
+        self._append(OpKind.ADD, input=update, extra=share, output=x)
+
+    def softcap(self, x: Value, cap: float) -> None:
+        self._append(OpKind.SOFTCAP, output=x, scalar=cap)
+
+    def linear(self, x: Value, matrix: Matrix) -> Value:
+        return self._product(x, matrix)
+
+    def gated_linear(self, x: Value, matrix: Matrix, activation: Activation) -> Value:
+        return self._product(x, matrix, activation)
+
+    def gate(self, gates: Value, values: Value, group: int, activation: Activation) -> Value:
         return self._record(
-            kind,
-            matrix.outputs,
-            input=x,
-            matrix=matrix.words,
-            scales=matrix.scales,
-            vector=matrix.bias,
+            OpKind.GATE, gates.width, input=gates, extra=values, activation=activation, group=group
         )
 
-    def gated_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        return self.linear(x, matrix, OpKind.GATED_LINEAR)
+    def experts(self, x: Value, router_logits: Value, experts: Experts) -> Value:
+        routing = experts.router.outputs, experts.chosen, experts.weights_sum_to_one
+        scales = self._vector(experts.scales)
+        self._append(OpKind.ROUTE, input=router_logits, routing=routing, vector=scales)
+        gated = self._product(x, experts.gate_up, experts.activation, routing)
+        results = self._product(gated, experts.down, routing=routing)
+        return self._record(OpKind.COMBINE, results.width, input=results, routing=routing)
 
     def rope_and_store(
-        self, qkv: Buffer, rotations: Buffer, norms: Tensor | None, layer: int
+        self, projected: Value, rotations: Value | None, attention: Attention
     ) -> None:
-        self._append(
-            OpKind.ROPE_AND_STORE,
-            input=qkv,
-            extra=rotations,
-            vector=norms,
-            kv=self._kv[layer],
-            scalar=self._config.norm_epsilon,
-        )
+        fields = self._attention(attention)
+        self._append(OpKind.ROPE_AND_STORE, input=projected, extra=rotations, attention=fields)
 
-    def attention(self, qkv: Buffer, layer: int) -> Buffer:
-        config = self._config
+    def attention(self, projected: Value, attention: Attention) -> Value:
+        width, fields = attention.output.inputs, self._attention(attention)
+        return self._record(OpKind.ATTENTION, width, input=projected, attention=fields)
+
+    def convolve(self, projected: Value, convolution: Convolution) -> Value:
+        taps, bias = convolution.taps, convolution.bias
         return self._record(
-            OpKind.ATTENTION,
-            config.heads * config.head_dim,
-            input=qkv,
-            kv=self._kv[layer],
-            window=min(config.windows[layer], config.max_positions),
-            scalar=config.head_dim**-0.5,
+            OpKind.GATED_CONVOLVE if convolution.gated else OpKind.CONVOLVE,
+            convolution.channels,
+            input=projected,
+            convolution=ConvolutionFields(self._vector(taps), self._vector(bias), taps.shape[0]),
+            state_offset=self._memory.state_offsets[convolution],
         )
 
-    def keep_logit_rows(self, x: Buffer) -> Buffer:
+    def delta_rule(self, convolved: Value, projected: Value, rule: DeltaRule) -> Value:
+        vectors = self._vector(rule.log_rate), self._vector(rule.step_bias)
+        sizes = rule.key_heads, rule.key_dim, rule.value_heads, rule.value_dim
+        return self._record(
+            OpKind.DELTA_RULE,
+            rule.output.inputs,
+            input=convolved,
+            extra=projected,
+            norm=self._norm(rule.norm),
+            rule=DeltaRuleFields(*vectors, *sizes, UNIT_LENGTH_EPSILON),
+            state_offset=self._memory.state_offsets[rule],
+        )
+
+    def keep_logit_rows(self, x: Value) -> Value:
         self._logit_rows_only = True
-        self._append(OpKind.KEEP_LOGIT_ROWS, input=x)
+        self._append(OpKind.KEEP_LOGIT_ROWS, output=x)
         return x
 
-    def _record(self, kind: OpKind, width: int, **operands: Any) -> Buffer:
-        # The decoder is done with an op's output before it asks for the next of its kind and width.
-        if (kind, width) not in self._buffers:
-            # The extra panel keeps rows from all falling into the same cache sets.
-            stride = round_up(width, BAND) + PANEL
-            memory = untouched_zeros(self._capacity.step_tokens * stride * torch.float32.itemsize)
-            self._buffers[kind, width] = Buffer(self._address(memory), width, stride)
-        self._append(kind, output=self._buffers[kind, width], **operands)
-        return self._buffers[kind, width]
-
-    def _append(self, kind: OpKind, **operands: Any) -> None:
-        config = self._config
-        fields = {
-            name: self._address(value) if isinstance(value, Tensor) else value
-            for name, value in operands.items()
-            if value is not None
-        }
-        shape = {"heads": config.heads, "kv_heads": config.kv_heads, "head_dim": config.head_dim}
-        self.program.append(
-            Op(kind, self._logit_rows_only, blocks=self._capacity.blocks, **shape, **fields)
+    def _product(
+        self,
+        x: Value,
+        matrix: Matrix,
+        activation: Activation | None = None,
+        routing: tuple[int, int, bool] | None = None,
+    ) -> Value:
+        packed = self._matrix(matrix)
+        if packed.scales:
+            x = self._record(OpKind.QUANTIZE, x.width, x.rows_per_token, input=x)
+        return self._record(
+            OpKind.GATED_LINEAR if activation else OpKind.LINEAR,
+            matrix.outputs,
+            routing[1] if routing else 1,
+            input=x,
+            matrix=packed,
+            activation=activation,
+            routing=routing,
         )
 
-    def _address(self, tensor: Tensor) -> int:
-        self.tensors.append(tensor)
-        return tensor.data_ptr()
+    def _record(self, kind: OpKind, width: int, rows_per_token: int = 1, **fields: Any) -> Value:
+        output = Value(kind, width, rows_per_token)
+        self._append(kind, output=output, rows_per_token=rows_per_token, **fields)
+        return output
+
+    def _append(self, kind: OpKind, **fields: Any) -> None:
+        operands = {name: value for name, value in fields.items() if isinstance(value, Value)}
+        settings = {n: v for n, v in fields.items() if v is not None and n not in operands}
+        self._operands.append(operands)
+        self._ops.append(Op(kind, self._logit_rows_only, **settings))
+
+    def _attention(self, attention: Attention) -> AttentionFields:
+        cache = attention.cache
+        return AttentionFields(
+            _address(self._memory.kv[cache]),
+            self._vector(attention.sinks),
+            *map(self._norm, (attention.query_norm, attention.key_norm, attention.value_norm)),
+            *(attention.heads, cache.heads, cache.head_dim, self._memory.blocks),
+            *(attention.window, attention.stores, attention.gated, attention.growth_period),
+            *(attention.scale, attention.softcap, attention.query_growth),
+        )
+
+    def _matrix(self, matrix: Matrix) -> MatrixFields:
+        return MatrixFields(*map(_address, self._weights.matrices[matrix]))
+
+    def _norm(self, norm: Norm | None) -> NormFields:
+        if not norm:
+            return NormFields()
+        return NormFields(self._vector(norm.weight), *norm.weight.shape, norm.epsilon)
+
+    def _vector(self, vector: Vector | None) -> int | None:
+        return _address(self._weights.vectors[vector]) if vector else None
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from headrace.backends.cpu.library import Buffer, best_instruction_set
+from headrace.backends.cpu.library import best_instruction_set
+from headrace.backends.cpu.program import Buffer
 from headrace.backends.cpu.queue import NativeQueue
 from headrace.sampler.rows import Int32Array, Masks, Row
 
@@ -13,7 +14,7 @@ class NativeSampler:
     def __init__(
         self, slots: int, vocab_size: int, threads: int, instruction_set: str | None = None
     ) -> None:
-        self._queue = NativeQueue(instruction_set or best_instruction_set(), threads, slots, (), ())
+        self._queue = NativeQueue(instruction_set or best_instruction_set(), threads, slots)
         self._vocab_size = vocab_size
         self.set_up = self._queue.set_up
         self.close = self._queue.close

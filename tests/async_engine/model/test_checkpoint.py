@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from headrace.backends.torch_ops import TorchPlacer
+from headrace.backends.torch_memory import TorchPlacer
 from headrace.errors import LoadError
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config

@@ -34,6 +34,10 @@ def read(tmp_path):
     return read
 
 
+def windows_of(model):
+    return tuple(layer.mixer.window for layer in model.layers)
+
+
 def refusal(read, *args, **settings):
     with pytest.raises(LoadError) as caught:
         read(*args, **settings)
@@ -43,10 +47,11 @@ def refusal(read, *args, **settings):
 
 def test_older_llama_file_leaves_out_what_has_a_default(read):
     config = read(num_key_value_heads=None, rope_scaling=None, torch_dtype="float16")
-    assert (config.kv_heads, config.head_dim, config.windows) == (4, 64, (0, 0, 0))
-    assert config.rope_frequencies[16] == pytest.approx(10_000**-0.5)
+    assert [(cache.heads, cache.head_dim) for cache in config.caches] == [(4, 64)] * 3
+    assert windows_of(config) == (0, 0, 0)
+    assert config.ropes[0].frequencies[16] == pytest.approx(10_000**-0.5)
     assert config.dtype == torch.float16
-    assert not config.tied_embeddings
+    assert not config.tied
 
 
 def test_keys_that_change_no_output_are_let_through(read):
@@ -61,7 +66,7 @@ def test_keys_that_change_no_output_are_let_through(read):
         "unsloth_fixed": True,
         "use_cache": False,
     }
-    assert read(**harmless) == read()
+    assert repr(read(**harmless)) == repr(read())
 
 
 @pytest.mark.parametrize(
@@ -69,25 +74,37 @@ def test_keys_that_change_no_output_are_let_through(read):
 )
 @pytest.mark.parametrize("type_key", ["type", "rope_type"])
 def test_every_spelling_of_rope_means_the_same(read, kind, scaling, type_key):
+    def said(**settings):
+        return repr(read(**settings))
+
     plain = {"rope_type": "default", "rope_theta": 5e5}
-    new = read(rope_parameters=plain | scaling | {"rope_type": kind})
+    new = said(rope_parameters=plain | scaling | {"rope_type": kind})
     added = {type_key: kind} | scaling
 
-    assert read(rope_theta=500_000, rope_scaling=added) == new
-    assert read(rope_parameters=plain, rope_scaling=added) == new
-    assert read(rope_parameters=plain | scaling | {"rope_type": kind}, rope_scaling=None) == new
-    assert read(rope_parameters=plain) == read(rope_theta=5e5) != new
+    assert said(rope_theta=500_000, rope_scaling=added) == new
+    assert said(rope_parameters=plain, rope_scaling=added) == new
+    assert said(rope_parameters=plain | scaling | {"rope_type": kind}, rope_scaling=None) == new
+    assert said(rope_parameters=plain) == said(rope_theta=5e5) != new
 
 
 def test_yarn_lengthens_the_context(read):
     assert read("qwen2", rope_scaling={"type": "yarn"} | YARN).max_positions == 131_072
 
 
+def test_longrope_takes_its_factors_from_the_context_length(read):
+    factors = {"short_factor": [1.0] * 32, "long_factor": [4.0] * 32, "type": "longrope"}
+    settings = {"rope_scaling": factors, "original_max_position_embeddings": 4096}
+    default, short, long = (read("phi3", length, **settings) for length in (None, 4096, 4097))
+    assert [model.max_positions for model in (default, short, long)] == [4096, 4096, 4097]
+    assert [model.ropes[0].frequencies[0] for model in (default, short, long)] == [1, 1, 0.25]
+    assert "past the model's 32768" in refusal(read, "phi3", 32769, **settings)
+
+
 def test_attn_factor_multiplies_yarns_scale(read):
     yarn = {"rope_type": "yarn"} | YARN
-    assert read("qwen3", rope_scaling=yarn).rope_scale == pytest.approx(1.1386294)
+    assert read("qwen3", rope_scaling=yarn).ropes[0].scale == pytest.approx(1.1386294)
     undone = read("qwen3", rope_scaling=yarn | {"attn_factor": 0.8782488562869419})
-    assert undone.rope_scale == pytest.approx(1)
+    assert undone.ropes[0].scale == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +112,12 @@ def test_attn_factor_multiplies_yarns_scale(read):
     [
         ("mistral", {"sliding_window": 4096}, (4096, 4096, 4096)),
         ("mistral", {"sliding_window": None}, (0, 0, 0)),
+        (
+            "mistral",
+            {"sliding_window": 99, "layer_types": ["full_attention", *["sliding_attention"] * 2]},
+            (0, 99, 99),
+        ),
+        ("gemma3_text", {"sliding_window": 99, "sliding_window_pattern": 3}, (99, 99, 0)),
         ("qwen2", {"sliding_window": 99, "use_sliding_window": False}, (0, 0, 0)),
         (
             "qwen2",
@@ -113,7 +136,7 @@ def test_attn_factor_multiplies_yarns_scale(read):
     ],
 )
 def test_windows(read, family, settings, windows):
-    assert read(family, **settings).windows == windows
+    assert windows_of(read(family, **settings)) == windows
 
 
 def test_context_length_may_only_shorten_the_context(read):
@@ -124,7 +147,7 @@ def test_context_length_may_only_shorten_the_context(read):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"model_type": "gemma2"}, "model_type is 'gemma2'"),
+        ({"model_type": "olmo2"}, "model_type is 'olmo2'"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
@@ -140,7 +163,10 @@ def test_context_length_may_only_shorten_the_context(read):
         ({"rope_scaling": {"factor": 4.0}}, "factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "full_attention"),
         ({"sliding_window": 128}, "sliding_window"),
-        ({"model_type": "mistral", "layer_types": ["full_attention"] * 3}, "layer_types"),
+        ({"model_type": "gemma2", "hidden_activation": "gelu"}, "hidden_activation"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 3}, "linear_attention"),
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk"),
         ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),
@@ -164,6 +190,10 @@ def test_feature_that_is_not_implemented_is_refused_by_name(read, settings, name
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"head_dim": 3}, "head_dim"),
         ({"rope_theta": 0}, "rope_theta"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of 8 experts"),
+        ({"model_type": "qwen3_moe", "moe_intermediate_size": 0}, "experts.0.gate_proj"),
+        ({"model_type": "lfm2", "layer_types": ["conv"] * 3}, "no layer of attention"),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 5}, "linear_num_key_heads"),
         ({"rope_scaling": {"type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"model_type": "mistral", "sliding_window": -1}, "sliding_window"),

@@ -3,9 +3,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from headrace import AsyncEngine, SamplingParams
+from headrace.backends.cpu.library import best_instruction_set
 from headrace.model.files import find_model
 from tests.support import SMOLLM
 
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = (
     "The history of the water mill begins",
     "def quicksort(items):\n",
@@ -15,11 +17,12 @@ PROMPTS = (
 
 
 @pytest.mark.anyio
-async def test_float32_transformers_agrees_with_the_greedy_tokens():
-    folder = find_model(SMOLLM, None, lambda _: None)
+@pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE_MOE, marks=pytest.mark.families)])
+async def test_float32_transformers_agrees_with_the_greedy_tokens(name):
+    folder = find_model(name, None, lambda _: None)
     params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True)
     async with AsyncEngine(folder, device="cpu") as engine:
-        assert engine.device.startswith("cpu")
+        assert engine.device.startswith(f"cpu ({best_instruction_set()}")
         results = [await engine.generate(prompt, params) for prompt in PROMPTS]
 
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

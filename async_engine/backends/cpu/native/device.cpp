@@ -18,6 +18,17 @@ constexpr int kFedBack = -1;  // Stands for the token that this slot drew last.
 
 struct Span {
   int32_t slot, start, count, first_block;
+  int32_t snapshot;  // To start from. Negative is none.
+};
+
+struct Save {
+  int32_t token, snapshot;
+};
+
+// Recurrent states: one for each slot, and then the snapshots.
+struct States {
+  float* data;
+  int64_t floats_each;
 };
 
 struct Report {
@@ -44,9 +55,11 @@ const Kernels* find_kernels(std::string_view name) {
 
 class Device {
  public:
-  Device(const Kernels& kernels, int threads, int slots, std::vector<Op> program, int doorbell)
+  Device(const Kernels& kernels, int threads, int slots, std::vector<Op> program, States states,
+         int doorbell)
       : kernels_(kernels),
         program_(std::move(program)),
+        states_(states),
         doorbell_(doorbell),
         slots_(slots),
         scratch_(threads),
@@ -67,15 +80,23 @@ class Device {
     arrived_.notify_one();
   }
 
-  void forward(Batch& batch, const std::vector<Span>& spans, const std::vector<int32_t>& blocks) {
+  void forward(Batch& batch, const std::vector<Span>& spans, const std::vector<int32_t>& blocks,
+               const std::vector<Save>& saves) {
     started_ = now();
+    auto save = saves.begin();
     for (const Span& span : spans) {
+      const int first_segment = batch.segments.size();
       for (int position = span.start, end = span.start + span.count; position < end;) {
         const int row = batch.positions.size();
         const int count = std::min(end, round_up(position + 1, kBlockSize)) - position;
-        batch.segments.push_back({row, count, position, blocks.data() + span.first_block});
+        const bool is_saved = save != saves.end() && save->token == row + count - 1;
+        batch.segments.push_back({row, count, position, blocks.data() + span.first_block,
+                                  is_saved ? snapshot(save++->snapshot) : nullptr});
         for (int i = 0; i < count; ++i) batch.positions.push_back(position++);
       }
+      const float* initial = span.snapshot < 0 ? state(span.slot) : snapshot(span.snapshot);
+      batch.runs.push_back({first_segment, int(batch.segments.size()),
+                            span.start ? initial : nullptr, state(span.slot)});
       int32_t& last = batch.tokens[batch.positions.size() - 1];
       if (last == kFedBack) last = slots_[span.slot].last_token;
     }
@@ -103,6 +124,9 @@ class Device {
   }
 
  private:
+  float* state(size_t index) const { return states_.data + index * states_.floats_each; }
+  float* snapshot(int index) const { return state(slots_.size() + index); }
+
   void serve() {
     flush_subnormals_to_zero();
     std::unique_lock lock(mutex_);
@@ -126,6 +150,7 @@ class Device {
 
   const Kernels& kernels_;
   const std::vector<Op> program_;
+  const States states_;
   const int doorbell_;
   std::vector<sampler::Slot> slots_;
   std::vector<sampler::Scratch> scratch_;
@@ -155,9 +180,10 @@ EXPORT bool headrace_supports(const char* instruction_set) { return find_kernels
 
 // Returns null if the threads cannot be started.
 EXPORT void* headrace_open(const char* instruction_set, int threads, int slots, Array<Op> program,
-                           int doorbell) {
+                           States states, int doorbell) {
   try {
-    return new Device(*find_kernels(instruction_set), threads, slots, program.copy(), doorbell);
+    const Kernels& kernels = *find_kernels(instruction_set);
+    return new Device(kernels, threads, slots, program.copy(), states, doorbell);
   } catch (const std::exception&) {
     return nullptr;
   }
@@ -167,11 +193,11 @@ EXPORT void* headrace_open(const char* instruction_set, int threads, int slots, 
 EXPORT void headrace_close(void* device) { delete static_cast<Device*>(device); }
 
 EXPORT void headrace_forward(void* handle, Array<int32_t> tokens, Array<Span> spans,
-                             Array<int32_t> blocks, Array<int32_t> logit_rows) {
+                             Array<int32_t> blocks, Array<int32_t> logit_rows, Array<Save> saves) {
   auto* device = static_cast<Device*>(handle);
-  device->enqueue([device, batch = Batch{tokens.copy(), {}, logit_rows.copy(), {}},
-                   spans = spans.copy(), blocks = blocks.copy()]() mutable {
-    device->forward(batch, spans, blocks);
+  device->enqueue([device, batch = Batch{tokens.copy(), {}, logit_rows.copy(), {}, {}, {}},
+                   spans = spans.copy(), blocks = blocks.copy(), saves = saves.copy()]() mutable {
+    device->forward(batch, spans, blocks, saves);
   });
 }
 

@@ -53,10 +53,9 @@ void quantize(const Op& op, int row) {
 void embed_int8(const Op& op, int token, float* output) {
   constexpr int kByteOf[] = {0, 2, 1, 3};
   const int quads = (op.output.width + 3) / 4;
-  const uint32_t* words = op.matrix + size_t(token / kPanel) * quads * kPanel + token % kPanel;
-  std::fill_n(output, round_up(op.output.width, kBand), 0.0f);
+  const uint32_t* words = op.matrix.words + size_t(token / kPanel) * quads * kPanel + token % kPanel;
   for (int i = 0; i < op.output.width; ++i) {
-    output[i] = int8_t(words[i / 4 * kPanel] >> 8 * kByteOf[i % 4]) * op.scales[token];
+    output[i] = int8_t(words[i / 4 * kPanel] >> 8 * kByteOf[i % 4]) * op.matrix.scales[token];
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 
@@ -24,12 +25,22 @@ enum OpKind : int32_t {
   kEmbed,
   kRotations,
   kAddNorm,
+  kNorm,
+  kScale,
+  kAdd,
+  kSoftcap,
+  kQuantize,
   kLinear,
   kGatedLinear,
+  kGate,
+  kRoute,
+  kCombine,
   kRopeAndStore,
   kAttention,
+  kConvolve,
+  kGatedConvolve,
+  kDeltaRule,
   kKeepLogitRows,
-  kQuantize,
 };
 
 // Activations, one row for each token. Columns past `width` are zero up to a multiple of kBand.
@@ -41,32 +52,96 @@ struct Buffer {
   float* row(int index) const { return data + size_t(index) * stride; }
 };
 
-// Mirrored in library.py, and filled in by recorder.py.
+// These structures, down to Op, are mirrored in program.py and filled in by recorder.py. What their
+// fields mean is in model/description.py. A pointer is null where a model has no such weights.
+struct Matrix {
+  const uint32_t* words;  // Each expert's bands follow those of the one before.
+  const float* scales;    // One for each output of an int8 matrix.
+  const float* bias;
+};
+
+struct Norm {
+  const float* weights;
+  int32_t size;
+  float epsilon;
+};
+
+struct Activation {
+  float slope, cubic, limit, value_offset;
+};
+
+struct Routing {
+  int32_t experts, chosen, weights_sum_to_one;
+};
+
+struct Attention {
+  uint32_t* kv;  // [kv head][keys, values][block] panels.
+  const float* sinks;
+  Norm query_norm, key_norm, value_norm;
+  int32_t heads, kv_heads, head_dim, blocks, window, stores, gated, growth_period;
+  float scale, softcap, query_growth;
+};
+
+struct Convolution {
+  const float *taps, *bias;
+  int32_t tap_count;
+};
+
+struct DeltaRule {
+  const float *log_rate, *step_bias;
+  int32_t key_heads, key_dim, value_heads, value_dim;
+  float unit_length_epsilon;
+};
+
 struct Op {
   OpKind kind;
   int32_t logit_rows_only;
-  Buffer input, extra, output;  // `extra` is the residual or the rotations.
-  const uint32_t* matrix;
-  const float* scales;  // One for each output of an int8 matrix. Null for a bf16 one.
-  const float* vector;  // Bias, norm weights or frequencies. Null if there are none.
-  uint32_t* kv;         // This layer's [kv head][keys, values][block] panels.
-  int32_t heads, kv_heads, head_dim, blocks, window;
-  float scalar;  // Epsilon, or the scale of the rotations or of the attention scores.
+  int32_t rows_per_token;  // Of the output. Among experts, each choice of a token has a row.
+  int32_t group;           // Which of the runs of columns in `extra` a gate takes.
+  Buffer input, extra, output;
+  Matrix matrix;
+  Norm norm;
+  Activation activation;
+  Routing routing;
+  Attention attention;
+  Convolution convolution;
+  DeltaRule rule;
+  int64_t state_offset;  // Where this op's floats lie in a recurrent state.
+  const float* vector;   // Frequencies, a factor, or the experts' scales.
+  float scalar;          // A scale or a cap.
 };
 
 // Neighbouring tokens of one sequence that lie in one KV block.
 struct Segment {
   int32_t row, count, position;
   const int32_t* blocks;
+  float* snapshot;  // If not null, it gets a copy of the recurrent state after these tokens.
+};
+
+// The segments of one sequence.
+struct Run {
+  int32_t first_segment, end_segment;
+  const float* initial_state;  // Null is an empty one.
+  float* state;
+};
+
+// The choices of the layer at hand. Each has a place, and an expert's places are neighbours.
+struct Routes {
+  std::vector<int32_t> experts, places;  // For each token's choices, best first.
+  std::vector<float> weights;
+  std::vector<int32_t> first_places;  // For each expert, and then the end.
+  std::vector<int32_t> rows;          // For each place, the token's.
 };
 
 struct Batch {
   std::vector<int32_t> tokens, positions, logit_rows;
   std::vector<Segment> segments;
+  std::vector<Run> runs;
+  Routes routes;
 };
 
 struct Kernels {
-  void (*run)(const Op&, const Batch&, ThreadPool&);
+  void (*run)(const Op&, Batch&, ThreadPool&);
   void (*sample_row)(const float* logits, int size, sampler::Slot&, const sampler::Row&,
                      const uint32_t* mask, sampler::Scratch&, sampler::Record&);
 };

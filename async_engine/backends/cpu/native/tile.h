@@ -25,6 +25,7 @@ struct Bf16Product {
 
 template <int kRowCount, class Product = Bf16Product>
 struct Tile {
+  using Input = typename Product::Input;
   using Sums = typename Product::Sums;
   static constexpr int kRows = kRowCount;
   static constexpr int kPanels = kRows <= kMaxRowsOfWholeBand ? 2 : 1;
@@ -42,9 +43,10 @@ struct Tile {
   }
 
   // sums += kRows of inputs x the panel at `weights`, `depth` words deep, and the one `second` on.
-  ALWAYS_INLINE void add(const typename Product::Input* inputs, size_t stride,
-                         const uint32_t* weights, ptrdiff_t second, int depth, Lookahead& ahead) {
-    for (int word = 0; word < depth; ++word, inputs += Product::kInputsPerWord, weights += kPanel) {
+  ALWAYS_INLINE void add(const Input* const (&inputs)[kRows], const uint32_t* weights,
+                         ptrdiff_t second, int depth, Lookahead& ahead) {
+    const size_t end = size_t(depth) * Product::kInputsPerWord;
+    for (size_t at = 0; at < end; at += Product::kInputsPerWord, weights += kPanel) {
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         __builtin_prefetch(ahead.next, 0, 2);
         ahead.next += ahead.step;
@@ -56,13 +58,21 @@ struct Tile {
           columns[v] = Product::weights(load<Words>(source), pass);
         }
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const auto input = Product::inputs(inputs + r * stride, pass);
+          const auto input = Product::inputs(inputs[r] + at, pass);
           UNROLL for (int v = 0; v < kVectors; ++v) {
             sums[r][v] = accumulate(sums[r][v], columns[v], input);
           }
         }
       }
     }
+  }
+
+  // The same, for rows that lie `stride` apart.
+  ALWAYS_INLINE void add(const Input* first, size_t stride, const uint32_t* weights,
+                         ptrdiff_t second, int depth, Lookahead& ahead) {
+    const Input* inputs[kRows];
+    UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = first + r * stride;
+    add(inputs, weights, second, depth, ahead);
   }
 
   ALWAYS_INLINE void write_to(float* values, size_t stride) const {
@@ -91,20 +101,6 @@ ALWAYS_INLINE void for_row_tiles(int rows, Body body) {
     with_row_count(height, first, body);
     first += height;
   }
-}
-
-// exp(x), within 3 parts in 10^7. Exactly 1 at 0, and exactly 0 far below it.
-ALWAYS_INLINE Floats exponential(Floats x) {
-  const Floats rounder = splat(12582912.0f + 127);  // Leaves the biased exponent in the low bits.
-  const Floats capped = x > 88.0f ? splat(88.0f) : x;
-  const Floats shifted = multiply_add(capped, splat(1.44269504f), rounder);
-  const Floats twos = shifted - rounder;
-  const Floats r = multiply_add(twos, splat(-0.693147181f), capped);
-  Floats series = splat(1 / 720.0f);
-  for (const float term : {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1.0f, 1.0f}) {
-    series = multiply_add(series, r, splat(term));
-  }
-  return x < -87.0f ? Floats{} : series * Floats(Words(shifted) << 23);
 }
 
 }  // namespace

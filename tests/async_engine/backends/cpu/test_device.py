@@ -13,9 +13,9 @@ from headrace.options import EngineOptions
 from headrace.sampler.rows import Row, SlotSetup
 from headrace.sampler.settings import Settings
 from headrace.scheduling.step import FED_BACK, Span, Step
-from tests.support.devices import RandomTensors, all_logits, model_config, open_backend
+from tests.support.devices import RandomTensors, all_logits, described, open_backend
 
-CONFIG = model_config()
+CONFIG = described()
 
 
 def opened(**options):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -10,15 +11,13 @@ import torch
 from headrace import AsyncEngine, LoadError
 from headrace.backends import reference
 from headrace.load_tests.perplexity import TEXT, compare
-from tests.async_engine.backends.cpu.test_kernels import SHAPES, RoundingOps
+from tests.async_engine.backends.cpu.test_kernels import SHAPES, RoundingOps, clear_errors, shaped
 from tests.support import SMOLLM
 from tests.support.devices import (
     RandomTensors,
     all_logits,
-    model_config,
     open_backend,
     random_tokens,
-    row_errors,
 )
 from tests.support.samplers import RUNNABLE_SETS
 
@@ -28,9 +27,10 @@ on_every_set = pytest.mark.parametrize("instruction_set", RUNNABLE_SETS)
 class Rounded(RandomTensors):
     def read(self, name, *shape):
         tensor = super().read(name, *shape).float()
-        if tensor.ndim == 1:
+        if tensor.ndim == 1 or re.search(r"bias|conv(1d)?\.weight|router|\.gate\.", name):
             return tensor
-        steps = tensor.abs().amax(1, keepdim=True) / 127
+        is_transposed = name.endswith("_proj")
+        steps = tensor.abs().amax(1 if is_transposed else -1, keepdim=True) / 127
         return (tensor / steps).round() * steps
 
 
@@ -45,7 +45,7 @@ def errors(instruction_set, config, source, rounded_source):
     with mock.patch.object(reference, "TorchOps", ops):
         expected = logits("reference", config, rounded_source, sequences)
     actual = logits(instruction_set, config, source, sequences, quantization="int8")
-    return row_errors(torch.cat(actual), torch.cat(expected))
+    return clear_errors(torch.cat(actual), torch.cat(expected))
 
 
 @on_every_set
@@ -61,23 +61,24 @@ def test_long_row_of_equal_extremes_does_not_overflow(instruction_set):
         def read(self, name, *shape):
             return torch.full(shape, 127 / 2**14 if len(shape) == 2 else 1.0)
 
-    config = model_config(intermediate_size=3000, hidden_size=1024, windows=(0,))
+    config = shaped("llama", intermediate_size=3000, hidden_size=1024, num_hidden_layers=1)
     assert errors(instruction_set, config, Level(), Level()).max() < 0.01
 
 
 @on_every_set
-def test_same_bits_in_any_crowd_even_beside_nan(instruction_set):
+@pytest.mark.parametrize("shape", ["windows", "odd experts with biases, sinks"])
+def test_same_bits_in_any_crowd_even_beside_nan(instruction_set, shape):
     class Poisoned(RandomTensors):
         def read(self, name, *shape):
             tensor = super().read(name, *shape)
             if "embed_tokens" in name:
-                tensor[100] = math.nan
+                tensor[16] = math.nan
             return tensor
 
-    run = functools.partial(logits, instruction_set, SHAPES["windows"], Poisoned())
-    tokens = random_tokens(90, 100)
+    run = functools.partial(logits, instruction_set, SHAPES[shape], Poisoned())
+    tokens = random_tokens(90, 16)
     [alone] = run([tokens], (1000,), quantization="int8", threads=1)
-    broken, crowded = run([(100,) * 40, tokens], (1, 2, 9), quantization="int8", threads=3)
+    broken, crowded = run([(16,) * 40, tokens], (1, 2, 9), quantization="int8", threads=3)
     assert torch.equal(crowded, alone)
     assert broken.isnan().all()
 

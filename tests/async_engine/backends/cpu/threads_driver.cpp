@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kRows = 7, kOps = 5;
 
-void run_op(const Op& op, const Batch& batch, ThreadPool& pool) {
+void run_op(const Op& op, Batch& batch, ThreadPool& pool) {
   pool.parallel_for(batch.tokens.size(), [&](int row, int) {
     float& value = *op.output.row(row);
     value = op.kind == kEmbed ? batch.tokens[row] : value + 1;
@@ -50,7 +50,7 @@ void tokens_feed_the_next_step(int threads, int steps) {
   const Buffer logits{values, 1, 1};
   Op program[kOps + 1] = {};
   for (Op& op : program) op.kind = &op == program ? kEmbed : kLinear, op.output = logits;
-  void* device = headrace_open("portable", threads, kRows, {program, kOps + 1}, doorbell[1]);
+  void* device = headrace_open("portable", threads, kRows, {program, kOps + 1}, {}, doorbell[1]);
   CHECK(device);
   sampler::Record records[2][kRows];
   Report reports[2];
@@ -60,11 +60,11 @@ void tokens_feed_the_next_step(int threads, int steps) {
     sampler::Row rows[kRows] = {};
     for (int row = 0; row < kRows; ++row) {
       tokens[row] = step ? kFedBack : row;
-      spans[row] = {row, 0, 1, row};
+      spans[row] = {row, 0, 1, row, -1};
       rows[row].slot = row, rows[row].mask = -1;
       if (!step) headrace_set_up(device, row, {}, {}, {}, {}, {}, {});
     }
-    headrace_forward(device, {tokens, kRows}, {spans, kRows}, {blocks, kRows}, {});
+    headrace_forward(device, {tokens, kRows}, {spans, kRows}, {blocks, kRows}, {}, {});
     headrace_sample(device, logits, {rows, kRows}, {}, records[step % 2], &reports[step % 2]);
     if (!step) continue;
     char ring;

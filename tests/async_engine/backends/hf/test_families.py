@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3TextConfig
 
 from headrace import AsyncEngine, LoadError, SamplingParams
+from headrace.model import families
 from headrace.model.hf_config import HfConfig
 from tests.support.devices import random_tokens
 from tests.support.models import random_model, save_model
@@ -53,17 +54,32 @@ async def test_batched_chunked_and_cached_output_is_the_models_own(tmp_path, fam
     model = random_model(family, pad_token_id=0, **FAMILIES[family])
     model.set_attn_implementation("eager")
     long = random_tokens(70, 300)
-    async with AsyncEngine(save_model(tmp_path, model), step_tokens=24) as engine:
+    async with AsyncEngine(save_model(tmp_path, model), step_tokens=24, dtype="float32") as engine:
         assert f"transformers' {family}" in engine.device
         prompts = [long[:1], long[5:24], long[9:34], long, long[:50]]
         await assert_greedy_as_in_transformers(engine, model, prompts, engine.tokenizer.size)
         assert engine.stats().computed_tokens < sum(map(len, prompts)) + 5 * 5
 
 
-def test_manual_lists_exactly_these_families(pytestconfig):
+def test_manual_lists_exactly_the_families_that_have_no_kernels(pytestconfig):
     manual = (pytestconfig.rootpath / "docs/models.md").read_text()
     [row] = [line for line in manual.splitlines() if line.startswith("| transformers |")]
-    assert sorted(re.findall("`(.+?)`", row)) == sorted(FAMILIES)
+    assert sorted(re.findall("`(.+?)`", row)) == sorted(FAMILIES.keys() - families.FAMILIES.keys())
+
+
+async def test_setting_that_our_kernels_lack_goes_through_transformers(tmp_path):
+    model = random_model("granite", hidden_act="gelu")
+    async with AsyncEngine(save_model(tmp_path, model)) as engine:
+        assert re.search("transformers' granite.*because .*hidden_act is 'gelu'", engine.device)
+        await assert_greedy_as_in_transformers(engine, model, [[5, 6, 7]], engine.tokenizer.size)
+
+
+async def test_tensor_that_our_kernels_do_not_know_goes_through_transformers(tmp_path):
+    save_model(tmp_path, random_model("granite"))
+    weights = load_file(tmp_path / "model.safetensors") | {"value_head.weight": torch.ones(3)}
+    save_file(weights, tmp_path / "model.safetensors")
+    async with AsyncEngine(tmp_path) as engine:
+        assert re.search(r"transformers' granite.*because .*value_head\.weight", engine.device)
 
 
 def test_context_ends_where_one_type_of_layer_would_switch_its_rotations(tmp_path):
@@ -90,7 +106,7 @@ async def test_real_gpt2():
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "logits are off"),
+        ("lfm2", {}, "logits are off"),
         ("bert", {}, "logits are off"),
         ("bloom", {}, "no call to the attention interface"),
         ("gpt_oss", EXPERTS, "attention sinks"),
@@ -99,40 +115,41 @@ async def test_real_gpt2():
 async def test_architecture_that_would_be_wrong_is_refused_by_name(
     tmp_path, family, settings, reason
 ):
+    folder = save_model(tmp_path, random_model(family, **settings))
     with pytest.raises(LoadError, match=f"'{family}' cannot be served.*{reason}"):
-        await AsyncEngine(save_model(tmp_path, random_model(family, **settings))).__aenter__()
+        await AsyncEngine(folder, dtype="float32").__aenter__()
 
 
 @pytest.fixture
-def granite(tmp_path):
-    return save_model(tmp_path, random_model("granite"))
+def olmo(tmp_path):
+    return save_model(tmp_path, random_model("olmo2"))
 
 
 @pytest.mark.parametrize(
     "option", [{"device": "cuda"}, {"quantization": "int8"}, {"load_format": "dummy"}], ids=str
 )
-async def test_option_of_our_own_kernels_is_refused(granite, option):
-    with pytest.raises(LoadError, match=f"{next(iter(option))} cannot be .* granite runs through"):
-        await AsyncEngine(granite, **option).__aenter__()
+async def test_option_of_our_own_kernels_is_refused(olmo, option):
+    with pytest.raises(LoadError, match=f"{next(iter(option))} cannot be .* olmo2 runs through"):
+        await AsyncEngine(olmo, **option).__aenter__()
 
 
-async def test_missing_tensor_is_refused_and_not_made_up(granite):
-    weights = load_file(granite / "model.safetensors")
+async def test_missing_tensor_is_refused_and_not_made_up(olmo):
+    weights = load_file(olmo / "model.safetensors")
     del weights["model.norm.weight"]
-    save_file(weights, granite / "model.safetensors")
+    save_file(weights, olmo / "model.safetensors")
     with pytest.raises(LoadError, match=r"lack model\.norm\.weight"):
-        await AsyncEngine(granite).__aenter__()
+        await AsyncEngine(olmo).__aenter__()
 
 
-async def test_neither_a_pickle_nor_the_models_own_code_is_loaded(granite):
-    torch.save(load_file(granite / "model.safetensors"), granite / "pytorch_model.bin")
-    (granite / "model.safetensors").unlink()
+async def test_neither_a_pickle_nor_the_models_own_code_is_loaded(olmo):
+    torch.save(load_file(olmo / "model.safetensors"), olmo / "pytorch_model.bin")
+    (olmo / "model.safetensors").unlink()
     with pytest.raises(LoadError, match="safetensors"):
-        await AsyncEngine(granite).__aenter__()
+        await AsyncEngine(olmo).__aenter__()
 
-    (granite / "own.py").write_text(f"open({str(granite / 'ran')!r}, 'w')")
+    (olmo / "own.py").write_text(f"open({str(olmo / 'ran')!r}, 'w')")
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
-    (granite / "config.json").write_text(json.dumps(config))
+    (olmo / "config.json").write_text(json.dumps(config))
     with pytest.raises(LoadError, match="'own' cannot be served"):
-        await AsyncEngine(granite).__aenter__()
-    assert not (granite / "ran").exists()
+        await AsyncEngine(olmo).__aenter__()
+    assert not (olmo / "ran").exists()
