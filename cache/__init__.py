@@ -1,1 +1,1 @@
-"""KV blocks: who holds them, prefix reuse and eviction."""
+"""KV blocks and snapshots of recurrent state: who holds them, prefix reuse and eviction."""

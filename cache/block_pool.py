@@ -58,6 +58,13 @@ class BlockPool:
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
+    def take_over(self, block: int, block_hash: bytes) -> None:
+        """Index a held block, in place of any copy of it that nobody holds."""
+        if (copy := self._block_of.get(block_hash, block)) in self._cached:
+            del self._cached[copy], self._hash_of[copy], self._block_of[block_hash]
+            self._free.append(copy)
+        self.index(block, block_hash)
+
     def release(self, blocks: Sequence[int]) -> None:
         # Backwards, so that a prefix is evicted from its end and what remains can still be found.
         for block in reversed(blocks):

@@ -107,3 +107,15 @@ def test_a_block_computed_twice_is_cached_once():
     cache(pool, b"a")
     assert pool.find_prefix([b"a"]) == first
     assert counts(pool) == {"free": 1, "cached": 1, "held": 0}
+
+
+def test_a_block_takes_over_only_from_a_copy_that_nobody_holds():
+    pool = BlockPool(2)
+    older = pool.take(0, cache(pool, b"a"))
+    [newer] = pool.take(1)
+    pool.take_over(newer, b"a")
+    assert pool.find_prefix([b"a"]) == list(older)
+    pool.release(older)
+    pool.take_over(newer, b"a")
+    assert pool.find_prefix([b"a"]) == [newer]
+    assert counts(pool) == {"free": 1, "cached": 0, "held": 1}
