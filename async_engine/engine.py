@@ -74,7 +74,11 @@ class AsyncEngine:
     @property
     def device(self) -> str:
         """What the model runs on, in words."""
-        return self._started().model.device.description
+        running = self._started()
+        description = running.model.device.description
+        if self._options.speculate and not running.pipeline.scheduler.speculates:
+            description += "; speculation is off because the model has recurrent state"
+        return description
 
     @property
     def context_length(self) -> int:

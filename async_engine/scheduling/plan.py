@@ -6,7 +6,7 @@ from typing import NamedTuple
 from headrace.sampler.grammar import Constraint
 from headrace.sampler.rows import DRAW, Row, Samples, Scores, SlotSetup
 from headrace.scheduling.sequence import Seat, TokenSequence
-from headrace.scheduling.step import FED_BACK, End, Span, Step, StepOutput
+from headrace.scheduling.step import FED_BACK, End, Restore, Save, Span, Step, StepOutput
 
 _NO_ROWS = range(0)
 
@@ -38,6 +38,8 @@ class Plan:
         self._rows: list[Row] = []
         self._setups: list[SlotSetup] = []
         self._constraints: list[Constraint] = []
+        self._restores: list[Restore] = []
+        self._saves: list[Save] = []
 
     def add(self, seat: Seat, unplanned: int, draft: Sequence[int] = ()) -> None:
         """Take as many of the seat's unplanned tokens as fit. There must be room for one."""
@@ -76,6 +78,20 @@ class Plan:
         seat.planned = end
         seat.steps_in_flight += 1
 
+    @property
+    def last_added(self) -> tuple[Seat, int]:
+        """The seat of the last span, and the position at which that span starts."""
+        return self.planned_spans[-1].seat, self._spans[-1].start
+
+    def restore(self, snapshot: int) -> None:
+        """Start the last span from this snapshot."""
+        self._restores.append(Restore(self._spans[-1].slot, snapshot))
+
+    def save(self, length: int, snapshot: int) -> None:
+        """Copy the state that the last span's sequence has after `length` tokens."""
+        following = self.planned_spans[-1].end - length
+        self._saves.append(Save(self._tokens - following - 1, snapshot))
+
     def step(self) -> Step:
         return Step(
             tuple(self._spans),
@@ -83,6 +99,8 @@ class Plan:
             tuple(self._rows),
             tuple(self._setups),
             tuple(self._constraints),
+            tuple(self._restores),
+            tuple(sorted(self._saves)),
         )
 
     def _score(self, seat: Seat, start: int, end: int) -> range:

@@ -1,4 +1,4 @@
-"""Decides who runs in each step, and owns every block and slot.
+"""Decides who runs in each step, and owns every block, slot and snapshot.
 
 It never waits and knows no torch, so a test can drive it through any interleaving.
 """
@@ -12,8 +12,9 @@ from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
 from headrace.sampler.params import MAX_CHOICES
 from headrace.sampler.rows import Samples
 from headrace.scheduling.drafter import MOST_DRAFTED
-from headrace.scheduling.plan import Plan, PlannedSpan, settle
+from headrace.scheduling.plan import Plan, settle
 from headrace.scheduling.sequence import Seat, TokenSequence
+from headrace.scheduling.snapshots import SnapshotPolicy
 from headrace.scheduling.step import Step, StepOutput
 from headrace.signals import Signal
 
@@ -44,10 +45,16 @@ class Scheduler:
         self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
         self.changed = Signal()
         """Sent when there may be a step to plan that there was not before."""
-        self._speculate = speculate
+        self.snapshots: SnapshotPolicy | None = None
+        if capacity.snapshots is not None:
+            self.snapshots = SnapshotPolicy(
+                capacity.snapshots, self.pool, self.waiting.values(), capacity.slots + _LOOK_AHEAD
+            )
+        # A wrong guess cannot be taken out of a recurrent state again.
+        self.speculates = speculate and not self.snapshots
         self._drafts_in_flight = False
         self._capacity = capacity
-        self._uncommitted: deque[list[PlannedSpan]] = deque()
+        self._uncommitted: deque[Plan] = deque()
         self._seats_draining = 0
         self._pool_is_full = False
 
@@ -104,18 +111,21 @@ class Scheduler:
                 plan.add(seat, 1, self._fit(seat, drafts[seat][: plan.room - 1]))
             else:
                 plan.add(seat, unplanned)
+                if self.snapshots:
+                    self.snapshots.save(plan)
         if not self._pool_is_full:
             self._admit(plan)
         if not plan.planned_spans:
             return None
-        self._uncommitted.append(plan.planned_spans)
+        self._uncommitted.append(plan)
         return plan.step()
 
     def commit(self, samples: Samples) -> list[StepOutput]:
         """Take in the results of the oldest step in flight."""
         outputs = []
         self._drafts_in_flight = False
-        for planned in self._uncommitted.popleft():
+        plan = self._uncommitted.popleft()
+        for planned in plan.planned_spans:
             seat = planned.seat
             seat.steps_in_flight -= 1
             if seat.vacated:
@@ -133,11 +143,13 @@ class Scheduler:
                 seat.indexed_blocks += 1
             if gained and gained[-1].end:
                 self._vacate(seat)
+        if self.snapshots:
+            self.snapshots.land(plan)
         self.changed.send()
         return outputs
 
     def _drafts(self) -> dict[Seat, list[int]]:
-        if not self._speculate or not 0 < len(self.running) <= MOST_DRAFTING_STREAMS:
+        if not self.speculates or not 0 < len(self.running) <= MOST_DRAFTING_STREAMS:
             return {}
         longest = MOST_DRAFTED // len(self.running)
         return {s: draft[:longest] for s in self.running.values() if (draft := s.sequence.draft())}
@@ -168,10 +180,16 @@ class Scheduler:
             while True:
                 reusable = range(sequence.reusable_blocks)
                 prefix = self.pool.find_prefix(sequence.hashes[block] for block in reusable)
+                found = len(prefix)
+                if self.snapshots:
+                    # The blocks past the snapshot may be shared, so it computes copies of its own.
+                    del prefix[self.snapshots.restorable(sequence, found) :]
                 if len(prefix) in reusable and self._is_being_computed(sequence, len(prefix)):
                     break
                 if seat := self._seat(sequence, prefix):
                     plan.add(seat, seat.unplanned)
+                    if self.snapshots:
+                        self.snapshots.begin(plan, found)
                     break
                 # Nobody overtakes for want of room, or a long prompt could wait for ever.
                 if not self._preempt_for(None):
@@ -182,6 +200,8 @@ class Scheduler:
 
     def _is_being_computed(self, sequence: TokenSequence, block: int) -> bool:
         """If so, waiting a step or two for it is cheaper than computing it twice."""
+        if self.snapshots:
+            return self.snapshots.is_being_saved(sequence, block)
         return any(
             seat.indexed_blocks <= block < len(seat.sequence.tokens) // BLOCK_SIZE
             and not seat.sequence.is_held
@@ -229,5 +249,7 @@ class Scheduler:
             self._release(seat)
 
     def _release(self, seat: Seat) -> None:
+        if self.snapshots:
+            self.snapshots.end(seat)
         self.pool.release(seat.blocks)
         self.free_slots.append(seat.slot)

@@ -65,21 +65,59 @@ def fake_masks(constraints):
     return Masks([each.row for each in constraints], bits)
 
 
+class FakeStates:
+    """The recurrent state of each slot, and the snapshots. It checks what a step may ask."""
+
+    def __init__(self, snapshots):
+        self._total = snapshots
+        self._live, self._snapshots, self._saves = {}, {}, {}
+
+    def begin(self, step):
+        assert not self._saves, "the last step named a token that it did not have"
+        restored, saved = dict(step.restores), [save.snapshot for save in step.saves]
+        self._saves = dict(step.saves)
+        assert list(step.saves) == sorted(self._saves.items())
+        assert len(restored) == len(step.restores)
+        assert len(set(saved) - set(restored.values())) == len(saved)
+        assert all(0 <= snapshot < self._total for snapshot in saved)
+        for span in step.spans:
+            if not span.start:
+                self._live[span.slot] = ()
+            elif span.slot in restored:
+                self._live[span.slot] = self._snapshots[restored.pop(span.slot)]
+        assert not restored
+
+    def advance(self, slot, position, token, index_in_step):
+        cells = list(self._live.get(slot, [_UNWRITTEN]))
+        _extend(cells, token)
+        self._live[slot] = (cells[-1],)
+        if index_in_step in self._saves:
+            assert position % BLOCK_SIZE == BLOCK_SIZE - 1
+            self._snapshots[self._saves.pop(index_in_step)] = self._live[slot]
+        return cells[-1][1]
+
+
 class FakeModel:
     """Its next token is a hash of what the sequence's blocks and its slot really hold.
 
     `scripts` maps a prompt to the tokens that follow it. When those run out, hashing takes over.
+    With a number of `snapshots`, it also has recurrent state, which enters that hash.
     """
 
-    def __init__(self, scripts=None):
+    def __init__(self, scripts=None, snapshots=None):
         self.scripts = scripts or {}
+        self._states = None if snapshots is None else FakeStates(snapshots)
         self.kv = {}
         """(block, offset) to a token and, as in a real cache, a trace of those before it."""
         self._slots = {}
         self._logits = []
 
     def forward(self, step):
-        contexts = []
+        contexts, states = [], self._states
+        if states:
+            states.begin(step)
+        else:
+            assert (step.restores, step.saves) == ((), ())
         for span in step.spans:
             places = [
                 (span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE)
@@ -87,7 +125,13 @@ class FakeModel:
             ]
             cells = [self.kv.get(place, _UNWRITTEN) for place in places[: span.start]]
             for place, token in zip(places[span.start :], span.token_ids, strict=True):
-                _extend(cells, self._slots[span.slot].last_token if token == FED_BACK else token)
+                token = self._slots[span.slot].last_token if token == FED_BACK else token
+                _extend(cells, token)
+                if states:
+                    state = states.advance(span.slot, len(cells) - 1, token, len(contexts))
+                    # Both trace the same tokens, so only a wrong state changes the outputs.
+                    if state != cells[-1][1]:
+                        cells[-1] = (token, hash((cells[-1], state)))
                 self.kv[place] = cells[-1]
                 contexts.append((cells, len(cells)))
         self._logits = [cells[:end] for cells, end in map(contexts.__getitem__, step.logit_tokens)]
@@ -183,9 +227,11 @@ class FakeDevice:
 
     description = "fake"
 
-    def __init__(self, scripts=None, *, blocks=256, slots=8, step_tokens=64, step_seconds=0.0):
-        self.model = FakeModel(scripts)
-        self.capacity = Capacity(blocks, slots, step_tokens)
+    def __init__(
+        self, scripts=None, *, blocks=256, slots=8, step_tokens=64, snapshots=None, step_seconds=0.0
+    ):
+        self.model = FakeModel(scripts, snapshots)
+        self.capacity = Capacity(blocks, slots, step_tokens, snapshots)
         self.calls = []
         """("forward" or "sample", the step), in the order they were queued."""
         self.most_in_flight = 0

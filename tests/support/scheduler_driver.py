@@ -17,11 +17,13 @@ def prompt_of(length, family=0):
 
 
 class Driver:
-    def __init__(self, scripts=None, *, blocks=64, slots=8, step_tokens=256, speculate=False):
-        self.capacity = Capacity(blocks, slots, step_tokens)
+    def __init__(
+        self, scripts=None, *, blocks=64, slots=8, step_tokens=256, snapshots=None, speculate=False
+    ):
+        self.capacity = Capacity(blocks, slots, step_tokens, snapshots)
         self.scheduler = Scheduler(self.capacity, speculate=speculate)
         self.prefill_tokens = step_tokens
-        self.model = FakeModel(scripts)
+        self.model = FakeModel(scripts, snapshots)
         self.steps = []
         self.in_flight = deque()
         self.ends = {}
@@ -50,6 +52,7 @@ class Driver:
             assert all(span.token_ids for span in step.spans)
             busy_slots = {span.slot for earlier in self.in_flight for span in earlier.spans}
             assert busy_slots.isdisjoint(setup.slot for setup in step.setups)
+            self._check_writes(step)
             self.steps.append(step)
             self.in_flight.append(step)
         self._check_accounts()
@@ -115,6 +118,17 @@ class Driver:
         pool = self.scheduler.pool
         assert (pool.held, pool.free + pool.cached) == (0, pool.total)
         assert sorted(self.scheduler.free_slots) == list(range(self.capacity.slots))
+        if policy := self.scheduler.snapshots:
+            assert policy.pool.free + policy.pool.cached == policy.pool.total
+
+    def _check_writes(self, step):
+        """No span writes a block that its seat has indexed, or that another seat reads."""
+        seats = self.scheduler.running.values()
+        for span in step.spans:
+            written = set(span.blocks[span.start // BLOCK_SIZE :])
+            for seat in seats:
+                end = seat.indexed_blocks if seat.slot == span.slot else None
+                assert written.isdisjoint(seat.blocks[:end])
 
     def _check_accounts(self):
         """Exactly the blocks and slots of seats and of steps in flight are taken."""
@@ -130,3 +144,9 @@ class Driver:
         assert pool.held + pool.cached + pool.free == pool.total
         slots = [*{user.slot for user in users}, *scheduler.free_slots]
         assert sorted(slots) == list(range(self.capacity.slots))
+        if policy := scheduler.snapshots:
+            snapshots = policy.pool
+            named = {use.snapshot for s in self.in_flight for use in (*s.restores, *s.saves)}
+            assert len(named) <= snapshots.held
+            assert self.in_flight or not snapshots.held
+            assert snapshots.held + snapshots.cached + snapshots.free == snapshots.total

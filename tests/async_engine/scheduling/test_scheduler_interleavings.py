@@ -44,6 +44,7 @@ anyone = st.integers(0, 5)
 
 class Interleavings(RuleBasedStateMachine):
     driver = None
+    blocks = BLOCKS
 
     @initialize(
         slots=st.sampled_from([4, 2, 1]),
@@ -53,9 +54,11 @@ class Interleavings(RuleBasedStateMachine):
         first=st.lists(arrivals, min_size=2, max_size=3),
     )
     def start(self, slots, step_tokens, speculate, prefill_tokens, first):
-        self.driver = Driver(
-            ECHOES, blocks=BLOCKS, slots=slots, step_tokens=step_tokens, speculate=speculate
-        )
+        self._open(prefill_tokens, first, slots=slots, step_tokens=step_tokens, speculate=speculate)
+
+    def _open(self, prefill_tokens, first, **limits):
+        self.driver = Driver(ECHOES, blocks=self.blocks, **limits)
+        self.room = self.blocks * BLOCK_SIZE
         self.driver.prefill_tokens = prefill_tokens
         self.sequences = []
         for arrival in first:
@@ -64,12 +67,12 @@ class Interleavings(RuleBasedStateMachine):
     @rule(arrival=arrivals)
     def arrive(self, arrival):
         prompt, request = arrival
-        max_tokens = min(request["max_tokens"], ROOM - len(prompt))
+        max_tokens = min(request["max_tokens"], self.room - len(prompt))
         self.sequences.append(self.driver.add(prompt, **request | {"max_tokens": max_tokens}))
 
     @rule(who=anyone, request=requests)
     def take_another_turn(self, who, request):
-        self.arrive(([*self._pick(who).tokens[: ROOM - 2], 1], request))
+        self.arrive(([*self._pick(who).tokens[: self.room - 2], 1], request))
 
     @rule(who=anyone)
     def abort(self, who):
@@ -124,5 +127,29 @@ class Interleavings(RuleBasedStateMachine):
         return self.sequences[~who % len(self.sequences)]
 
 
+class RecurrentInterleavings(Interleavings):
+    """With room for replies that are saved more than once, and for too few snapshots."""
+
+    blocks = 3 * BLOCKS
+
+    @initialize(
+        slots=st.sampled_from([4, 2, 1]),
+        step_tokens=st.sampled_from([128, 17, 5]),
+        snapshots=st.sampled_from([2, 1, 3, 16, 0]),
+        prefill_tokens=st.sampled_from([128, 3]),
+        first=st.lists(arrivals, min_size=2, max_size=3),
+    )
+    def start(self, slots, step_tokens, snapshots, prefill_tokens, first):
+        limits = {"slots": slots, "step_tokens": step_tokens, "snapshots": snapshots}
+        self._open(prefill_tokens, first, **limits, speculate=True)
+
+    @rule(who=anyone, dropped=st.sampled_from([1, 3, 20, 50]), added=lengths, request=requests)
+    def rewrite_the_end(self, who, dropped, added, request):
+        prompt = [*self._pick(who).tokens[:-dropped], *prompt_of(added, family=2)]
+        self.arrive((prompt[: self.room - 1], request))
+
+
+TestRecurrentInterleavings = RecurrentInterleavings.TestCase
+TestRecurrentInterleavings.settings = settings(max_examples=100, stateful_step_count=25)
 TestInterleavings = Interleavings.TestCase
 TestInterleavings.settings = settings(max_examples=120, stateful_step_count=25)
