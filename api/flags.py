@@ -18,7 +18,7 @@ NonNegative = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
-_FLAG_NAMES = {"kv_cache_bytes": "kv_cache_size"}
+_FLAG_NAMES = {"kv_cache_bytes": "kv_cache_size", "state_cache_bytes": "state_cache_size"}
 
 
 def flags_of(settings: Any, checks_itself: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -39,8 +39,12 @@ class EngineOptions:
     """Most tokens in a prompt and its output together (default: the model's own)."""
     kv_cache_bytes: _Positive | None = None
     """Size of the KV cache, which as a flag may be 512MiB or 4GB (default: follows the memory)."""
+    state_cache_bytes: Annotated[int, Meta(ge=0, le=2**62)] | None = None
+    """Size of the cache of recurrent states, in models that have them; 0 turns their prefix cache
+    off (default: follows the memory)."""
     max_running: Annotated[int, Meta(ge=1, le=2**16)] | None = None
-    """Most sequences generating at once; the rest wait (default: CPU 128, GPU 256)."""
+    """Most sequences generating at once; the rest wait (default: CPU 128, GPU 256, or fewer if
+    their recurrent states would take over a sixth of the memory)."""
     max_waiting: Annotated[int, Meta(ge=0, le=2**62)] = 16_384
     """Most sequences queued beyond those that can run; more are refused as overload."""
     step_timeout: Annotated[float, Meta(ge=0.01, le=1e9)] = 600.0
@@ -80,6 +84,7 @@ class EngineKeywords(TypedDict, total=False):
     trace: str | None
     context_length: int | None
     kv_cache_bytes: int | None
+    state_cache_bytes: int | None
     max_running: int | None
     max_waiting: int
     step_timeout: float

@@ -22,7 +22,7 @@ def test_engine_flags_give_their_options_typed_values():
         "--device reference --dtype float32 --revision v1 --no-overlap --context-length 64 "
         "--kv-cache-size 1MiB --max-running 2 --step-tokens 32 --threads 1 --load-format dummy "
         "--quantization int8 --speculate --trace trace.json --max-waiting 8 --step-timeout 5 "
-        "--grammar-characters 99 --grammar-seconds 1"
+        "--grammar-characters 99 --grammar-seconds 1 --state-cache-size 2MiB"
     )
     options = given_fields(
         EngineOptions, build_parser().parse_args(["serve", "model", *flags.split()])
@@ -35,6 +35,7 @@ def test_engine_flags_give_their_options_typed_values():
         "overlap": False,
         "context_length": 64,
         "kv_cache_bytes": 1 << 20,
+        "state_cache_bytes": 2 << 20,
         "max_running": 2,
         "step_tokens": 32,
         "threads": 1,
