@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -16,8 +17,10 @@ from headrace.model.stored import Matrix, Stored, Vector
 Placed = TypeVar("Placed")
 Placed_co = TypeVar("Placed_co", covariant=True)
 
-# A matrix is read in slabs of about this many weights, so that none is ever in memory twice.
-_SLAB_WEIGHTS = 1 << 20
+# A matrix is read in slabs, so that no large part of a model is ever in memory twice. They grow
+# with the model, since each read opens its file again.
+_SLABS_IN_A_MODEL = 512
+_FEWEST_IN_A_SLAB = 1 << 18
 SLAB_UNIT = 32
 """A slab starts at a multiple of so many outputs."""
 
@@ -45,27 +48,28 @@ class Weights(Generic[Placed]):
 
 
 def load_weights(model: Model, source: TensorSource, placer: Placer[Placed]) -> Weights[Placed]:
+    slabs = partial(_slabs, source, max(_FEWEST_IN_A_SLAB, model.parameters // _SLABS_IN_A_MODEL))
+
+    def head_is_the_embedding() -> bool:
+        # As in transformers, a stored head outranks the config's word that the head is tied.
+        if model.tied and model.head.parts[0].name not in source:
+            return True
+        pairs = zip(slabs(model.head), slabs(model.embedding), strict=True)
+        return all(torch.equal(head.rows, table.rows) for head, table in pairs)
+
     matrices: dict[Matrix, Placed] = {}
     for matrix in model.parts(Matrix):
-        if matrix is model.head and _head_is_the_embedding(model, source):
+        if matrix is model.head and head_is_the_embedding():
             matrices[matrix] = matrices[model.embedding]
         else:
             bias = _joined(source, matrix.bias).view(matrix.experts, -1) if matrix.bias else None
-            matrices[matrix] = placer.matrix(matrix, _slabs(source, matrix), bias)
+            matrices[matrix] = placer.matrix(matrix, slabs(matrix), bias)
     vectors = {vector: placer.vector(_values(source, vector)) for vector in model.parts(Vector)}
     source.finish(model.unused)
     return Weights(matrices, vectors)
 
 
-def _head_is_the_embedding(model: Model, source: TensorSource) -> bool:
-    # As in transformers, a stored head outranks the config's word that the head is tied.
-    if model.tied and model.head.parts[0].name not in source:
-        return True
-    pairs = zip(_slabs(source, model.head), _slabs(source, model.embedding), strict=True)
-    return all(torch.equal(head.rows, table.rows) for head, table in pairs)
-
-
-def _slabs(source: TensorSource, matrix: Matrix) -> Iterator[Slab]:
+def _slabs(source: TensorSource, size: int, matrix: Matrix) -> Iterator[Slab]:
     parts, others = matrix.parts, matrix.other_parts
     if others and parts[0].name not in source and others[0].name in source:
         parts = others
@@ -78,7 +82,7 @@ def _slabs(source: TensorSource, matrix: Matrix) -> Iterator[Slab]:
             first, count = first + len(piece), count - len(piece)
             yield piece
 
-    step = max(1, _SLAB_WEIGHTS // matrix.inputs // SLAB_UNIT) * SLAB_UNIT
+    step = max(1, size // matrix.inputs // SLAB_UNIT) * SLAB_UNIT
     for expert in range(matrix.experts):
         halves = range(expert * matrix.rows, (expert + 1) * matrix.rows, matrix.outputs)
         for first in range(0, matrix.outputs, step):

@@ -66,6 +66,10 @@ def open_engine(model, **options):
     return AsyncEngine(model, device="cpu", **{"threads": threads} | options)
 
 
+def description_of(model):
+    return read_config(find_model(model, None, lambda _: None))
+
+
 def outcomes(results):
     """Logprobs too, since they show a changed bit long before a token does."""
     return [(result.token_ids, result.text, result.logprobs) for result in results]
@@ -80,14 +84,38 @@ async def test_in_a_crowd(engine, alone):
     assert outcomes(results[len(strangers) :]) == alone
 
 
-async def test_from_the_prefix_cache(engine, alone):
+async def test_from_the_prefix_cache(model, engine, alone):
     results = await together(engine, REQUESTS)
-    assert [result.usage.cached_tokens for result in results] == [16, 16, 16, 32]
+    # A recurrent state is saved at least 16 tokens before the end of a prompt of two blocks.
+    longest = 16 if description_of(model).recurrences else 32
+    assert [result.usage.cached_tokens for result in results] == [16, 16, 16, longest]
     assert outcomes(results) == alone
 
 
+@pytest.mark.parametrize("model", TINY, indirect=True)
+@pytest.mark.parametrize("kept", [0, 75, 120], ids=["no reply", "barge-in", "whole reply"])
+async def test_in_a_later_turn(engine, kept):
+    prompt = random.Random(kept).choices(range(3, 350), k=100)
+    reply = await engine.generate(prompt, replace(SEEDED, max_tokens=120))
+    # Where a template drops a reply's reasoning, it also rewrites the end of the prompt.
+    shared = prompt + reply.token_ids[:kept] if kept else prompt[:-4]
+    params = replace(SEEDED, n=2)
+    cached = await engine.generate([*shared, 1, 1, 1], params)
+    fresh = await engine.generate([*shared, 1, 1, 1], replace(params, cache_salt="fresh"))
+    assert cached.usage.cached_tokens >= (len(shared) - 1) // BLOCK_SIZE * BLOCK_SIZE - 48
+    assert outcomes(cached.choices) == outcomes(fresh.choices)
+
+
+@pytest.mark.parametrize("model", TINY, indirect=True)
+async def test_prompt_logprobs_are_those_that_the_tokens_were_drawn_with(engine, alone):
+    (prompt, _), (token_ids, _, drawn) = REQUESTS[0], alone[0]
+    result = await engine.generate(prompt + token_ids, replace(GREEDY, prompt_logprobs=2))
+    scored = result.choices[0].prompt_logprobs[len(prompt) :]
+    assert [token.logprob for token in scored] == [token.logprob for token in drawn]
+
+
 async def test_after_preemption(model, alone):
-    block = block_bytes(read_config(find_model(model, None, lambda _: None), None))
+    block = block_bytes(description_of(model))
     async with open_engine(model, kv_cache_bytes=5 * block) as engine:
         for request, wanted in zip(REQUESTS, alone, strict=True):
             # The two prompts fill the pool, and the elder wants another block 8 tokens later.

@@ -30,7 +30,7 @@ class RandomTensors:
     def read(self, name, *shape):
         generator = torch.Generator().manual_seed(random.Random(name).getrandbits(32))
         noise = torch.randn(shape, generator=generator)
-        if "norm" in name:
+        if "norm" in name or "scal" in name:
             return (1 + 0.3 * noise).bfloat16()
         return (
             noise * (shape[-1] ** -0.5 if len(shape) > 1 and "bias" not in name else 0.3)

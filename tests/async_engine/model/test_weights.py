@@ -45,7 +45,7 @@ def test_size_of_the_slabs_changes_nothing(monkeypatch, family, kind, options):
             return all_logits(run, [random_tokens(20, model.vocab_size)])[0]
 
     whole = logits()
-    monkeypatch.setattr(weights, "_SLAB_WEIGHTS", 1)
+    monkeypatch.setattr(weights, "_FEWEST_IN_A_SLAB", 1)
     assert torch.equal(logits(), whole)
 
 

@@ -39,6 +39,11 @@ def routed(family, *sizes, **settings):
     return shaped(family, *sizes, num_hidden_layers=1, **kinds, **settings)
 
 
+def two_layers(first):
+    return {"num_hidden_layers": 2, "layer_types": [first, "full_attention"]}
+
+
+SHARING = {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 13, "enable_moe_block": False}
 ODD = {"hidden_size": 33, "intermediate_size": 47, "vocab_size": 17}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512}
 SHAPES = {
@@ -64,6 +69,7 @@ SHAPES = {
         linear_key_head_dim=19,
         linear_value_head_dim=37,
         linear_num_value_heads=14,
+        **two_layers("linear_attention"),
         rms_norm_eps=1e-3,  # A head that reads next to nothing would have its noise normed up.
         attention_bias=True,
         **ODD,
@@ -72,9 +78,7 @@ SHAPES = {
     "odd experts with biases, sinks": routed("gpt_oss", 6, 3, 1, **ODD),
     # Gemma 4 leaves the scale of its scores to its norms' weights, which here are near 1.
     "odd layer inputs, shared KV": with_mixers(
-        shaped("gemma4_text", hidden_size_per_layer_input=5, enable_moe_block=False, **ODD),
-        "scale",
-        *[0.2] * 4,
+        shaped("gemma4_text", **ODD, **SHARING, **two_layers("full_attention")), "scale", 0.2, 0.2
     ),
     "experts beside a dense part": with_mixers(
         routed("gemma4_text", num_kv_shared_layers=0), "scale", 0.2
@@ -106,7 +110,9 @@ class RoundingOps(TorchOps):
         """A row that is near a tie becomes NaN, since a rounding could choose either expert."""
         last, next_best = router_logits.topk(experts.chosen + 1).values[:, -2:].T
         result = super().experts(x, router_logits, experts)
-        return result.masked_fill((last - next_best < 0.03)[:, None], torch.nan)
+        return result.masked_fill(
+            (last - next_best < 0.03 * router_logits.std(dim=1))[:, None], torch.nan
+        )
 
     def attention(self, projected, attention):
         kv, width = self._memory.kv[attention.cache], attention.output.inputs
