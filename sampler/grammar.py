@@ -45,15 +45,17 @@ def lark_string(text: str) -> str:
 class Grammar:
     """One sequence's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, words: int) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer_size: int, vocab_size: int) -> None:
+        """The matcher knows all of the tokenizer's ids, and only `vocab_size` have logits."""
         self.matcher = matcher
-        self.words = words
+        self.tokenizer_size = tokenizer_size
+        self.vocab_size = vocab_size
         # Kept apart from the matcher, which another thread may be using when these are read.
         self.error: str | None = None
         self.is_complete = False
 
     def copy(self) -> "Grammar":
-        return Grammar(self.matcher.deep_copy(), self.words)
+        return Grammar(self.matcher.deep_copy(), self.tokenizer_size, self.vocab_size)
 
     def advance(self, token_id: int) -> None:
         self.matcher.consume_token(token_id)
@@ -69,12 +71,12 @@ class GrammarCompiler:
     def __init__(
         self, tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]
     ) -> None:
-        self._words = -(-vocab_size // 32)
+        self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
         self._obstacle = "it has no end token"
         if eos_token_ids:
             try:
-                self._tokenizer = LLTokenizer(tokenizer_json, vocab_size, sorted(eos_token_ids))
+                self._tokenizer = LLTokenizer(tokenizer_json, eos_token=sorted(eos_token_ids))
             except ValueError as error:  # The model is still good for everything else.
                 self._obstacle = str(error)
 
@@ -98,7 +100,7 @@ class GrammarCompiler:
         matcher = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
         # The first mask is the costliest, and shows a grammar that nothing can satisfy.
         matcher.compute_bitmask()
-        grammar = Grammar(matcher, self._words)
+        grammar = Grammar(matcher, self._tokenizer.vocab_size, self._vocab_size)
         grammar.note_error()
         if grammar.error:
             raise InvalidRequest(f"{param} cannot be enforced: {grammar.error}", param)

@@ -7,6 +7,7 @@ import anyio
 import numpy as np
 from llguidance import LLExecutor
 from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
 
 from headrace.sampler.grammar import Constraint
 from headrace.sampler.rows import Masks
@@ -37,16 +38,18 @@ def _masks_or_errors(executor: LLExecutor, constraints: Sequence[Constraint]) ->
         if len(constraints) == 1:
             [(row, grammar, _)] = constraints
             grammar.error = repr(error)
-            return Masks([row], np.zeros((1, grammar.words), np.int32))
+            return Masks([row], np.zeros((1, _words(grammar.vocab_size)), np.int32))
     bits = [_masks_or_errors(executor, [each]).bits for each in constraints]
     return Masks([each.row for each in constraints], np.concatenate(bits))
 
 
 def _masks(executor: LLExecutor, constraints: Sequence[Constraint]) -> Masks:
     """Blocks, and gives up the GIL once for all rows."""
-    bits = np.zeros((len(constraints), constraints[0].grammar.words), np.int32)
+    first = constraints[0].grammar
+    bits = np.zeros((len(constraints), _words(first.tokenizer_size)), np.int32)
     matchers = [(each.grammar.matcher, index) for index, each in enumerate(constraints)]
     fill_next_token_bitmask_par(executor, matchers, bits)
+    bits = _cut_to(first.vocab_size, bits)
     for allowed, (_, grammar, unwanted) in zip(bits.view(np.uint32), constraints, strict=True):
         grammar.note_error()
         if grammar.error:
@@ -58,3 +61,15 @@ def _masks(executor: LLExecutor, constraints: Sequence[Constraint]) -> Masks:
             if wanted.any():
                 allowed[:] = wanted
     return Masks([each.row for each in constraints], bits)
+
+
+def _cut_to(vocab_size: int, bits: NDArray[np.int32]) -> NDArray[np.int32]:
+    """A tokenizer may have more ids than the model has logits, and those cannot be drawn."""
+    bits = np.ascontiguousarray(bits[:, : _words(vocab_size)])
+    if used := vocab_size % 32:
+        bits[:, -1] &= (1 << used) - 1
+    return bits
+
+
+def _words(tokens: int) -> int:
+    return -(-tokens // 32)

@@ -46,7 +46,7 @@ def admit(
         param, token_ids, reply = "prompt", _read_prompt(model, prompt), None
     if not token_ids:
         raise InvalidRequest(f"{param} is empty", param)
-    check_token_ids(param, token_ids, model.vocab_size)
+    _check_embedded(model, param, token_ids)
     max_tokens = _output_limit(model, param, len(token_ids), params)
     all_settings = settings_for_choices(
         params, model.defaults, model.eos_token_ids, model.vocab_size
@@ -72,6 +72,18 @@ def admit(
     for choice in choices:
         choice.sequence.hashes.adopt(choices[0].sequence.hashes)
     return token_ids, choices
+
+
+def _check_embedded(model: LoadedModel, param: str, token_ids: list[int]) -> None:
+    """A caller who sent text would not know the id of a token that only the tokenizer has."""
+    last = max(token_ids)
+    if model.tokenizer and model.vocab_size <= last < model.tokenizer.size:
+        raise InvalidRequest(
+            f"{param} holds the token {model.tokenizer.label(last)[0]!r} (id {last}), which only "
+            f"the tokenizer has: the model's ids run from 0 to {model.vocab_size - 1}",
+            param,
+        )
+    check_token_ids(param, token_ids, model.vocab_size)
 
 
 def _grammar(
