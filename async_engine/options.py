@@ -56,7 +56,7 @@ class EngineOptions:
     step_tokens: Annotated[int, Meta(ge=1, le=2**17)] | None = None
     """Most tokens in a step; longer prompts are read in chunks (default: CPU 256, GPU 4096)."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    """Threads of the native CPU kernels (default: one for each core this process may use)."""
+    """Threads that run the model on a CPU (default: one for each core this process may use)."""
 
     def __post_init__(self) -> None:
         try:

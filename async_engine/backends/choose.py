@@ -11,6 +11,7 @@ from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.cpu.library import is_built
 from headrace.backends.cuda import gpu
 from headrace.backends.device import Device
+from headrace.backends.host import usable_cores
 from headrace.backends.reference import ReferenceRunner
 from headrace.backends.threaded import ThreadedDevice
 from headrace.errors import LoadError
@@ -30,11 +31,12 @@ def open_device(
     index = int(number or 0)
     if kind == "fake":
         return ClockDevice(vocab_size, options)
+    threads = options.threads or usable_cores()
     if isinstance(config, HfConfig):
         # Imported late, since transformers' modelling code takes seconds to import.
         from headrace.backends.hf.runner import HfRunner
 
-        return ThreadedDevice(lambda: HfRunner(config, vocab_size, options))
+        return ThreadedDevice(lambda: HfRunner(config, vocab_size, options), threads=threads)
     model = config, open_weights(), vocab_size, options
     if options.quantization:
         if kind not in ("auto", "cpu") or not is_built():
@@ -58,7 +60,7 @@ def open_device(
     if kind != "reference" and is_built():
         device = CpuDevice(*model)
     else:
-        device = ThreadedDevice(lambda: ReferenceRunner(*model))
+        device = ThreadedDevice(lambda: ReferenceRunner(*model), threads=threads)
         if kind != "reference":
             device.description += (
                 ", which is slow: the native kernels were not built, "

@@ -1,17 +1,23 @@
 """An ordered queue for back ends whose work is Python calls into torch."""
 
 import asyncio
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
+import torch
+
 from headrace.backends.daemon import Daemon
 from headrace.backends.device import Landed
 from headrace.sampler.rows import Masks
 from headrace.scheduling.scheduler import Capacity
 from headrace.scheduling.step import Step
+
+# Or one engine could take the count of another for the host's.
+_SETTING_THREADS = threading.Lock()
 
 
 class Runner(Protocol):
@@ -28,13 +34,19 @@ class Runner(Protocol):
 
 class ThreadedDevice:
     def __init__(
-        self, make_runner: Callable[[], Runner], after_close: Callable[[], None] | None = None
+        self,
+        make_runner: Callable[[], Runner],
+        after_close: Callable[[], None] | None = None,
+        threads: int | None = None,
     ) -> None:
+        """`threads` is how many torch computes with, for a runner that works on the CPU."""
         self._after_close = after_close
         self._thread = Daemon("device")
         self._forwards: deque[Future[None]] = deque()
         self._samples: deque[Future[Callable[[], Landed]]] = deque()
         try:
+            if threads:
+                self._thread.submit(_set_own_torch_threads, threads).result()
             self._runner = self._thread.submit(make_runner).result()
         except BaseException:
             self._thread.stop()
@@ -74,3 +86,15 @@ class ThreadedDevice:
         del self._runner
         if self._after_close:
             self._after_close()
+
+
+def _set_own_torch_threads(count: int) -> None:
+    """torch keeps a count for each thread, but setting it also sets what new threads start with.
+
+    So a thread that ends at once puts the host's count back.
+    """
+    with _SETTING_THREADS:
+        restorer = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
+        torch.set_num_threads(count)
+        restorer.start()
+        restorer.join()
