@@ -1,6 +1,7 @@
 """The sampling defaults and end tokens that a model ships with."""
 
 from pathlib import Path
+from typing import Any
 
 from headrace.checks import checked
 from headrace.errors import InvalidRequest, LoadError
@@ -39,8 +40,6 @@ def read_generation_config(folder: Path) -> tuple[SamplingParams, frozenset[int]
     path = folder / "generation_config.json"
     raw = read_json(path) if path.exists() else {}
     refuse_settings(path, raw, _NEUTRAL)
-    if (eos := raw.get("eos_token_id")) is None:
-        eos = read_json(folder / "config.json").get("eos_token_id")
     try:
         defaults = SamplingParams(
             temperature=0.0 if raw.get("do_sample") is False else raw.get("temperature"),
@@ -50,8 +49,21 @@ def read_generation_config(folder: Path) -> tuple[SamplingParams, frozenset[int]
             repetition_penalty=raw.get("repetition_penalty"),
             max_tokens=raw.get("max_new_tokens"),
         )
-        eos = checked("eos_token_id", eos, int | list[int] | None)
     except InvalidRequest as error:
         reason = str(error).replace("max_tokens", "max_new_tokens")
         raise LoadError(f"{path}: {reason}") from None
-    return defaults, frozenset([eos] if isinstance(eos, int) else eos or ())
+    return defaults, _end_tokens(path, raw)
+
+
+def _end_tokens(path: Path, settings: dict[str, Any]) -> frozenset[int]:
+    """Those of the generation config, or else of the model, or else of its text model."""
+    if settings.get("eos_token_id") is None:
+        path = path.with_name("config.json")
+        settings = read_json(path)
+    if settings.get("eos_token_id") is None and isinstance(settings.get("text_config"), dict):
+        settings = settings["text_config"]
+    try:
+        eos = checked("eos_token_id", settings.get("eos_token_id"), int | list[int] | None)
+    except InvalidRequest as error:
+        raise LoadError(f"{path}: {error}") from None
+    return frozenset([eos] if isinstance(eos, int) else eos or ())

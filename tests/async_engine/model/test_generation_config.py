@@ -32,6 +32,17 @@ def test_end_token_comes_from_the_models_config_unless_one_is_named(read):
     assert read(eos_token_id=0) == (SamplingParams(), {0})
 
 
+def test_end_token_of_a_multimodal_model_may_be_in_its_text_config(read, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"eos_token_id": null, "text_config": {"eos_token_id": 5}}')
+    assert read()[1] == {5}
+    config.write_text('{"eos_token_id": [5, 6], "text_config": {"eos_token_id": 5}}')
+    assert read()[1] == {5, 6}
+    config.write_text('{"text_config": {"eos_token_id": "</s>"}}')
+    with pytest.raises(LoadError, match=r"/config\.json: eos_token_id is "):
+        read()
+
+
 def test_do_sample_false_is_greedy(read):
     assert read(do_sample=False, temperature=0.7)[0].temperature == 0
 
