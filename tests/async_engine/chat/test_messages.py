@@ -124,6 +124,10 @@ def test_a_name_reaches_the_template(build):
         ([user(None)], "content"),
         ([user(7)], "content"),
         ([user([{"type": "image_url", "image_url": {"url": "cat.png"}}])], "image_url"),
+        *(
+            ([user([{"type": kind, kind: "cat"}])], f"'{kind}'")
+            for kind in ("image", "audio", "video", "file")
+        ),
         ([{**user("hi"), "tool_calls": [{}]}], "tool_calls"),
         ([user("\udc00")], "surrogate"),
         ([{"role": "\udc00", "content": "hi"}], "surrogate"),
