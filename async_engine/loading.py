@@ -18,7 +18,7 @@ from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config
 from headrace.model.description import Model
 from headrace.model.families import FAMILIES, MULTIMODAL
-from headrace.model.files import NotImplementedHere, find_model, read_json
+from headrace.model.files import NotImplementedHere, find_model, find_tokenizer, read_json
 from headrace.model.generation_config import read_generation_config
 from headrace.model.hf_config import HfConfig
 from headrace.model.random_weights import RandomWeights
@@ -75,16 +75,17 @@ async def load(
     except (MemoryError, OSError) as error:
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise
-        advice = "lower max_running, step_tokens or kv_cache_bytes, or use a smaller model"
+        advice = "lower max_running, step_tokens or the sizes of the caches, or use a smaller model"
         raise LoadError(f"memory ran out while {name} was loading: {advice}") from error
     finally:
         abandoned.set()
 
 
 def _load(name: str, options: EngineOptions, report: Callable[[Progress], None]) -> LoadedModel:
+    tokenizer_folder = find_tokenizer(name, options, report)
     folder = find_model(name, options.revision, report, config_only=options.load_format == "dummy")
     family = str(read_json(folder / "config.json").get("model_type"))
-    open_with = partial(_open, folder, options, report)
+    open_with = partial(_open, folder, tokenizer_folder, options, report)
     if family not in FAMILIES | MULTIMODAL:
         return open_with(HfConfig(folder, options.context_length))
     try:
@@ -105,17 +106,19 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
 
 def _open(
     folder: Path,
+    tokenizer_folder: Path | None,
     options: EngineOptions,
     report: Callable[[Progress], None],
     config: Model | HfConfig,
 ) -> LoadedModel:
-    if options.load_format == "dummy":
+    is_dummy = options.load_format == "dummy"
+    if is_dummy and not tokenizer_folder:
         device = open_device(config, RandomWeights, config.vocab_size, options)
         return LoadedModel(
             device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()
         )
     defaults, eos_token_ids = read_generation_config(folder)
-    tokenizer = Tokenizer.load(folder)
+    tokenizer = Tokenizer.load(tokenizer_folder or folder)
     if tokenizer.eos_token_id is not None:
         eos_token_ids |= {tokenizer.eos_token_id}
     # Outputs past the tokenizer's size only pad the matrix, and are never drawn.
@@ -129,7 +132,8 @@ def _open(
         max_characters=options.grammar_characters,
         max_cpu_seconds=options.grammar_seconds,
     )
-    device = open_device(config, partial(Checkpoint, folder, report), vocab_size, options)
+    weights = RandomWeights if is_dummy else partial(Checkpoint, folder, report)
+    device = open_device(config, weights, vocab_size, options)
     return LoadedModel(
         device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars
     )

@@ -22,13 +22,15 @@ class EngineOptions:
     """One of auto, cuda, cuda:N, cpu (native kernels) and reference (plain torch), or for load
     tests fake:MILLISECONDS, whose steps take that long and make up their tokens."""
     load_format: LoadFormat = "safetensors"
-    """With dummy the weights are random and there is no tokenizer, so prompts must be token ids."""
+    """With dummy the weights are random, and prompts are token ids unless a tokenizer is given."""
     dtype: Dtype = "auto"
     """Type of the weights and the KV cache; the native CPU kernels take bfloat16 alone."""
     quantization: Literal["int8"] | None = None
     """Round the weights as they are loaded, for the native CPU kernels."""
     revision: str | None = None
     """A branch, tag or commit of a Hub model."""
+    tokenizer: str | None = None
+    """A folder or a Hub model whose tokenizer and chat template replace the model's own."""
     overlap: bool = True
     """Work on the next step while the last one is turned into text; no token changes."""
     speculate: bool = False
@@ -79,6 +81,7 @@ class EngineKeywords(TypedDict, total=False):
     dtype: Dtype
     quantization: Literal["int8"] | None
     revision: str | None
+    tokenizer: str | None
     overlap: bool
     speculate: bool
     trace: str | None

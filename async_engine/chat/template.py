@@ -25,11 +25,15 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 class ChatTemplate:
     def __init__(self, source: "PreTrainedTokenizerBase", special_texts: Sequence[str]) -> None:
         self._source = source
-        templates = source.chat_template or ""
-        if isinstance(templates, dict):
-            templates = templates.get("tool_use") or templates.get("default", "")
-        self._native_format = format_of(templates)
+        named = source.chat_template or ""
+        if not isinstance(named, dict):
+            named = {"default": named}
+        default = named.get("default", "")
+        for_tools = named.get("tool_use") or default  # As transformers chooses.
+        self._native_format = format_of(for_tools)
+        self._default_knows_calls = format_of(default) is not None
         self.call_format = self._native_format or FALLBACK
+        templates = f"{for_tools} {default}"
         self.thinks = THINK in templates or END_THINK in templates
         written = f"{templates} {self.call_format.opener} {self.call_format.closer}"
         self.tags = {
@@ -62,7 +66,7 @@ class ChatTemplate:
             else message | {"content": self._quoter.mask_tags(message["content"], marker)}
             for message in conversation.messages
         ]
-        if self._native_format:
+        if self._native_format and (tools or self._default_knows_calls):
             messages = for_native_tools(messages, self._native_format)
         else:
             messages, tools = as_plain_text(messages, tools, bool(tools) and self._has_system), []

@@ -1,6 +1,7 @@
 """A model's tokenizer together with its chat template."""
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from headrace.chat.chaining import Chainer
 from headrace.chat.conversation import Conversation, conversation_of
@@ -26,6 +27,14 @@ class Tokenizer(TextCodec):
         self._chainer = Chainer(self, self.encode_chat)
         self.call_format = self._template.call_format
         self.thinks = self._template.thinks
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Blocks, so call it from a worker thread."""
+        # This import takes seconds, and belongs on that thread too.
+        from headrace.model.tokenizer_files import read_tokenizer
+
+        return cls(read_tokenizer(folder))
 
     def encode_chat(self, chat: Chat | Messages) -> list[int]:
         """The prompt for the assistant's next reply. No message can write a special token."""

@@ -1,26 +1,35 @@
-"""Finding a model's folder, and reading the JSON files in it."""
+"""Finding the files of a model that are read, and reading its JSON files."""
 
-import io
 import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from tqdm import tqdm
-
 from headrace.errors import LoadError
+from headrace.model.hub import HubDownload
+from headrace.options import EngineOptions
 from headrace.results import Progress
 
 # No pickles and no code, and none of the other formats that a repository may also hold.
-_WANTED = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "model*.safetensors"]
+# transformers downloads all of these too, so a cache that it filled will do without the Hub.
+CONFIG_FILES = ("config.json", "generation_config.json")
+INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "config.json",  # It says which tokenizer is meant, where the others do not.
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_WEIGHTS_FILE = "model.safetensors"
+
+# These only stand in for others, and transformers may have left them out.
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "tekken.json")
+_SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 class NotImplementedHere(LoadError):
@@ -31,35 +40,31 @@ def find_model(
     name: str, revision: str | None, report: Callable[[Progress], None], config_only: bool = False
 ) -> Path:
     """A folder as it is, or a Hub model's folder once it is downloaded."""
-    # Unlike Path's methods, these do not raise on a name that is too long or an unknown user.
-    if os.path.isdir(folder := os.path.expanduser(name)):
-        return Path(folder)
-    if os.path.isfile(folder):
-        raise LoadError(f"{name} is a file: give the folder with config.json and the safetensors")
-    try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=["config.json"] if config_only else _WANTED,
-                ignore_patterns=["*/*"],
-                tqdm_class=_reporting_bar(report),
-            )
-        )
-    except GatedRepoError as error:
-        advice = "accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN"
-        raise LoadError(f"{name} is gated: {advice}") from error
-    except RevisionNotFoundError as error:
-        raise LoadError(f"{name} has no revision {revision}: check its spelling") from error
-    except (RepositoryNotFoundError, HFValidationError) as error:
-        advice = "check its spelling, or set HF_TOKEN if it is private"
-        raise LoadError(f"{name} is neither a folder nor a model on the Hub: {advice}") from error
-    except LoadError:
-        raise
-    except Exception as error:  # Each version of the client lets its HTTP library's errors through.
-        reason = str(error).strip().partition("\n")[0]
-        advice = "check its spelling, the network and the disk"
-        raise LoadError(f"{name} is no folder and did not download ({reason}): {advice}") from error
+    if folder := _local_folder(name, "config.json and the safetensors"):
+        return folder
+    if config_only:
+        return HubDownload(name, revision, report, CONFIG_FILES).folder
+    wanted = (*CONFIG_FILES, *TOKENIZER_FILES, _WEIGHTS_FILE, INDEX_FILE)
+    download = HubDownload(name, revision, report, wanted)
+    download.add(_shards(download.folder))
+    _add_stand_ins(download)
+    return download.folder
+
+
+def find_tokenizer(
+    model: str, options: EngineOptions, report: Callable[[Progress], None]
+) -> Path | None:
+    """The folder of the option `tokenizer`, if that is set."""
+    if not (name := options.tokenizer):
+        return None
+    if folder := _local_folder(name, "the tokenizer's files"):
+        return folder
+    # Another repository would not have the model's revision.
+    download = HubDownload(
+        name, options.revision if name == model else None, report, TOKENIZER_FILES
+    )
+    _add_stand_ins(download)
+    return download.folder
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -86,25 +91,26 @@ def refuse_settings(
             )
 
 
-def _reporting_bar(report: Callable[[Progress], None]) -> type[Any]:
-    """The Hub client tells its progress only to a class of progress bar."""
-    furthest = 0
+def _local_folder(name: str, contents: str) -> Path | None:
+    # Unlike Path's methods, these do not raise on a name that is too long or an unknown user.
+    if os.path.isfile(folder := os.path.expanduser(name)):
+        raise LoadError(f"{name} is a file: give the folder with {contents}")
+    return Path(folder) if os.path.isdir(folder) else None
 
-    class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # The monitor is a thread that would outlive the engine.
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+def _shards(folder: Path) -> list[str]:
+    """Whoever reads the weights says what is wrong with an index that names none."""
+    if (folder / _WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return []
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    names = set(map(str, shards.values())) if isinstance(shards, dict) else ()
+    return sorted(name for name in names if name.endswith(".safetensors"))
 
-        def display(self, *_: Any, **__: Any) -> None:
-            """Nothing is drawn."""
 
-        def update(self, n: float | None = 1) -> None:
-            nonlocal furthest
-            super().update(n or 0)
-            # One bar counts bytes received and another bytes written. Either may be ahead.
-            if self.unit == "B" and self.n > furthest:
-                furthest = int(self.n)
-                report(Progress("download", furthest, max(furthest, int(self.total or 0))))
-
-    return Bar
+def _add_stand_ins(download: HubDownload) -> None:
+    stand_ins = {
+        "tokenizer.json": [*VOCABULARY_FILES, _SENTENCEPIECE_FILE],
+        "chat_template.jinja": [PROCESSOR_TEMPLATE_FILE],
+    }
+    absent = [name for name in stand_ins if not (download.folder / name).exists()]
+    download.add([other for name in absent for other in stand_ins[name]], is_optional=True)

@@ -7,6 +7,7 @@ import transformers
 
 from headrace.errors import LoadError
 from headrace.model.files import read_json, refuse_settings
+from headrace.model.plain_utf8 import in_plain_utf8
 
 
 class HfConfig:
@@ -17,7 +18,8 @@ class HfConfig:
         self.family = raw.get("model_type")
         refuse_settings(path, raw, {"quantization_config": (), "is_encoder_decoder": (False,)})
         try:
-            self.whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            with in_plain_utf8(folder, [path.name]) as plain:
+                self.whole = transformers.AutoConfig.from_pretrained(plain, trust_remote_code=False)
             if type(self.whole) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 raise ValueError("it is not a causal language model")
             text = self.whole.get_text_config()

@@ -45,12 +45,11 @@ class Replicas:
             # Here and first, so that the replicas of one machine share one download.
             folder = await blocking(_fetch, model, EngineOptions(**options), on_progress)
             cluster = await blocking(_import_cluster, self.ray_address)
-            # Replicas do not share this process's working directory.
-            name = str(folder.absolute()) if os.path.isdir(model) else model
+            if given := options.get("tokenizer"):
+                options = options | {"tokenizer": _for_replicas(given)}
             try:
-                channels = await blocking(cluster.deploy, name, self.count, options)
-                has_text = options.get("load_format") != "dummy"
-                tokenizer = thread.submit(Tokenizer.load, folder) if has_text else None
+                channels = await blocking(cluster.deploy, _for_replicas(model), self.count, options)
+                tokenizer = thread.submit(Tokenizer.load, folder) if folder else None
                 async with ReplicatedEngine(model, channels, tokenizer) as engine:
                     yield engine
             finally:
@@ -73,10 +72,19 @@ class Replicas:
             raise LoadError(f"--ray-address is {address!r}: give the head's HOST:PORT, or auto")
 
 
-def _fetch(model: str, options: EngineOptions, report: Callable[[Progress], None]) -> Path:
-    from headrace.model.files import find_model
+def _fetch(model: str, options: EngineOptions, report: Callable[[Progress], None]) -> Path | None:
+    """Downloads all that the replicas need. Returns the tokenizer's folder, if there is one."""
+    from headrace.model.files import find_model, find_tokenizer
 
-    return find_model(model, options.revision, report, config_only=options.load_format == "dummy")
+    is_dummy = options.load_format == "dummy"
+    tokenizer_folder = find_tokenizer(model, options, report)
+    folder = find_model(model, options.revision, report, config_only=is_dummy)
+    return tokenizer_folder or (None if is_dummy else folder)
+
+
+def _for_replicas(name: str) -> str:
+    """They do not share this process's working directory."""
+    return str(Path(name).absolute()) if os.path.isdir(name) else name
 
 
 def _import_cluster(address: str | None) -> "Cluster":

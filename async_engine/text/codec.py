@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from headrace.checks import check_unicode
-from headrace.errors import LoadError
 from headrace.text.spelling import spelling_of
 
 if TYPE_CHECKING:
@@ -39,29 +37,6 @@ class TextCodec:
         self.special_ids = frozenset(special)
         self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self.drops_first_space = self._spelling.drops_first_space
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Blocks, so call it from a worker thread."""
-        # This import takes seconds, and belongs on that thread too.
-        from transformers import AutoTokenizer, TokenizersBackend
-
-        advice = "put the model's tokenizer.json and tokenizer_config.json there"
-        if not folder.is_dir():
-            raise LoadError(f"there is no folder {folder}: create it and {advice}")
-        try:
-            source = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
-        except Exception as error:  # tokenizers reports a broken file as a bare Exception.
-            reason = f"{type(error).__name__}: {error}".splitlines()[0].strip()
-            raise LoadError(f"no usable tokenizer in {folder} ({reason}): {advice}") from error
-        if not isinstance(source, TokenizersBackend):
-            raise LoadError(f"{type(source).__name__} in {folder} is not supported: {advice}")
-        # Given a config.json alone, transformers makes up a tokenizer with only special tokens.
-        if source.vocab_size <= len(source.added_tokens_decoder):
-            raise LoadError(f"no tokenizer vocabulary in {folder}: {advice}")
-        return cls(source)
 
     def to_json(self) -> str:
         """As tokenizer.json would hold it."""

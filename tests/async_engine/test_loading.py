@@ -1,13 +1,16 @@
 """Model folders as publishers ship them and as editors save them, from the files to a reply."""
 
+import codecs
 import json
+import re
+import shutil
 
 import pytest
 
-from headrace import AsyncEngine, Chat, InvalidRequest, SamplingParams
+from headrace import AsyncEngine, Chat, InvalidRequest, LoadError, SamplingParams
 from tests.support.chats import object_of, tool, user
-from tests.support.models import random_model
-from tests.support.tokenizers import save_tokenizer, sentencepiece_backend
+from tests.support.models import random_model, save_model
+from tests.support.tokenizers import INSTRUCT_TEMPLATE, save_tokenizer, sentencepiece_backend
 
 pytestmark = pytest.mark.anyio
 
@@ -75,3 +78,53 @@ async def test_id_without_a_logit_is_refused_in_every_field(short_of_logits):
         with pytest.raises(InvalidRequest, match=str(surplus)) as refusal:
             await short_of_logits.generate(prompt, SamplingParams(**fields))
         assert refusal.value.param == param
+
+
+async def reply_of(folder, **options):
+    async with AsyncEngine(folder, **options) as engine:
+        result = await engine.generate([user("hello")], GREEDY)
+    return result.prompt_token_ids, result.token_ids, result.text
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"], ids=["our decoder", "transformers"])
+async def test_files_with_a_byte_order_mark_are_as_the_clean_ones(tmp_path, family):
+    save_model(tmp_path, random_model(family), max_shard_size="200KB")
+    (tmp_path / "chat_template.jinja").write_text(INSTRUCT_TEMPLATE)
+    (tmp_path / "special_tokens_map.json").write_text('{"unk_token": "<unk>"}')
+    (tmp_path / "added_tokens.json").write_text("{}")
+    expected = await reply_of(tmp_path)
+
+    marked = {
+        path: codecs.BOM_UTF8 + path.read_bytes()
+        for path in tmp_path.iterdir()
+        if path.suffix != ".safetensors"
+    }
+    for path, content in marked.items():
+        path.write_bytes(content)
+    assert tmp_path / "model.safetensors.index.json" in marked
+    assert await reply_of(tmp_path) == expected
+    assert {path: path.read_bytes() for path in marked} == marked
+
+
+@pytest.fixture
+def bare(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "bare", ignore=shutil.ignore_patterns("token*"))
+
+
+async def test_folder_without_a_tokenizer_names_the_flag_that_gives_it_one(bare, tiny_llama):
+    with pytest.raises(LoadError, match="--tokenizer"):
+        await reply_of(bare)
+    assert await reply_of(bare, tokenizer=str(tiny_llama)) == await reply_of(tiny_llama)
+
+
+async def test_tokenizer_option_outranks_the_models_own(tiny_llama, tmp_path):
+    save_tokenizer(tmp_path, sentencepiece_backend(), chat_template="{{ eos_token }}")
+    prompt_token_ids, _, _ = await reply_of(tiny_llama, tokenizer=str(tmp_path))
+    assert prompt_token_ids == [2]
+
+
+async def test_random_weights_with_a_tokenizer_take_text_and_grammars(bare, tiny_llama):
+    (bare / "model.safetensors").unlink()
+    async with AsyncEngine(bare, load_format="dummy", tokenizer=str(tiny_llama)) as engine:
+        result = await engine.generate([user("hello")], SamplingParams(regex="[a-z]{3}"))
+    assert re.fullmatch("[a-z]{3}", result.text)

@@ -131,7 +131,8 @@ def test_an_engine_keyword_keeps_its_default_and_its_values(keyword):
 
 async def test_an_engine_runs_with_every_keyword(tiny_llama, tmp_path):
     options = {keyword: values["others"][0] for keyword, values in KEYWORDS.items()}
-    async with AsyncEngine(tiny_llama, **options | {"trace": str(tmp_path / "trace")}) as engine:
+    options |= {"trace": str(tmp_path / "trace"), "tokenizer": None}
+    async with AsyncEngine(tiny_llama, **options) as engine:
         result = await engine.generate([1], SamplingParams(max_tokens=2, detokenize=False))
         assert (len(result.token_ids), engine.context_length, engine.tokenizer) == (2, 128, None)
     assert (tmp_path / "trace").stat().st_size

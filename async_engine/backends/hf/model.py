@@ -11,7 +11,9 @@ from headrace.backends.hf.attention import IMPLEMENTATION, LayerCache, PagedStep
 from headrace.backends.host import check_weights_fit
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.errors import LoadError
+from headrace.model.files import CONFIG_FILES, INDEX_FILE
 from headrace.model.hf_config import HfConfig
+from headrace.model.plain_utf8 import in_plain_utf8
 from headrace.scheduling.step import Span
 
 # Two sequences, each cut in a few places, with one-token pieces together in the last step.
@@ -99,15 +101,16 @@ def _load(config: HfConfig, dtype: torch.dtype) -> Any:
         raise config.refusal("transformers cannot build it", error) from error
     check_weights_fit(shell.num_parameters(), dtype.itemsize, "dtype bfloat16")
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            config.folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            use_safetensors=True,
-            trust_remote_code=False,
-            local_files_only=True,
-            output_loading_info=True,
-        )
+        with in_plain_utf8(config.folder, (*CONFIG_FILES, INDEX_FILE)) as folder:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=dtype,
+                attn_implementation="eager",
+                use_safetensors=True,
+                trust_remote_code=False,
+                local_files_only=True,
+                output_loading_info=True,
+            )
     except Exception as error:
         advice = "its safetensors weights did not load, so check them or download them again"
         raise config.refusal(advice, error) from error

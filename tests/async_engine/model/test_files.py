@@ -1,29 +1,45 @@
 """Finding a model, with a stand-in for the Hub on loopback, and reading its JSON files."""
 
 import functools
+import glob
 import hashlib
 import json
 import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants, snapshot_download
 
 from headrace.errors import LoadError
-from headrace.model import files
-from headrace.model.files import find_model, read_json
+from headrace.model.files import find_model, find_tokenizer, read_json
+from headrace.options import EngineOptions
 
 COMMIT = "c" * 40
 WANTED = {"config.json": b"{}", "merges.txt": b"a b", "model.safetensors": bytes(5000)}
 UNWANTED = ("pytorch_model.bin", "modeling.py", "consolidated.safetensors", "onnx/config.json")
 REPOSITORY = WANTED | dict.fromkeys(UNWANTED, b"unwanted")
 
+SHARDS = ("model.safetensors-1-of-2.safetensors", "weights [2].safetensors")
+TOKENIZER = dict.fromkeys(
+    ["config.json", "tokenizer.json", "additional_chat_templates/tool_use.jinja"], b"{}"
+)
+SHARDED = TOKENIZER | {
+    "model.safetensors.index.json": json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode(),
+    **{name: name.encode().ljust(5000) for name in SHARDS},
+}
+PROCESSORS = {"chat_template.json": b"{}"}
+SECOND_COPIES = ("consolidated.safetensors.index.json", "model.fp16.safetensors", "tekken.json")
+MULTIMODAL = (
+    SHARDED | PROCESSORS | dict.fromkeys([*UNWANTED, *SECOND_COPIES, "LICENSE.txt"], b"unwanted")
+)
+
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = self.path.partition("?")[0]
+        path, repository = unquote(self.path.partition("?")[0]), self.server.repository
         if "/acme/typo" in path:
             self.reply(404, X_Error_Code="RepoNotFound")
         elif "/revision/typo" in path:
@@ -31,16 +47,16 @@ class Hub(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             tree = [
                 {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
-                for name, content in REPOSITORY.items()
+                for name, content in repository.items()
             ]
             self.reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in REPOSITORY]
+            siblings = [{"rfilename": name} for name in repository]
             self.reply(200, json.dumps({"id": "x", "sha": COMMIT, "siblings": siblings}).encode())
         elif "/acme/gated" in path:
             self.reply(401, X_Error_Code="GatedRepo")
         else:
-            content = REPOSITORY[path.partition(f"{COMMIT}/")[2]]
+            content = repository[path.partition(f"{COMMIT}/")[2]]
             self.reply(200, content, ETag=digest(content), X_Repo_Commit=COMMIT)
 
     do_HEAD = do_GET
@@ -68,7 +84,8 @@ def hub(monkeypatch, tmp_path):
         download = functools.partial(
             snapshot_download, endpoint=endpoint, cache_dir=tmp_path / "cache", token=False
         )
-        monkeypatch.setattr(files, "snapshot_download", download)
+        monkeypatch.setattr("headrace.model.hub.snapshot_download", download)
+        server.repository, server.download = REPOSITORY, download
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -113,6 +130,45 @@ def test_downloaded_model_is_found_without_the_hub(hub):
     assert find("acme/tiny") == folder
     with pytest.raises(LoadError, match="acme/other is no folder and did not download"):
         find("acme/other")
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def test_download_takes_every_template_and_the_shards_that_the_index_names(hub):
+    hub.repository, reports = MULTIMODAL, []
+    assert contents(find_model("acme/tiny", None, reports.append)) == SHARDED | PROCESSORS
+    done = [report.done for report in reports]
+    assert done == sorted(done)
+    assert done[-1] == reports[-1].total > 10_000
+
+
+def test_cache_that_transformers_filled_will_do_offline(hub, monkeypatch):
+    hub.repository = MULTIMODAL
+    # It asks for the files that it reads, and the client notes which others there are.
+    hub.download("acme/tiny", allow_patterns=list(map(glob.escape, SHARDED)))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert contents(find("acme/tiny")) == SHARDED
+
+
+@pytest.mark.parametrize("lost", [SHARDS[0], "additional_chat_templates/tool_use.jinja"])
+def test_cache_that_lacks_a_file_that_is_read_is_refused_offline(hub, monkeypatch, lost):
+    hub.repository = MULTIMODAL
+    (find("acme/tiny") / lost).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LoadError, match=lost):
+        find("acme/tiny")
+
+
+def test_tokenizer_comes_without_weights_and_takes_only_its_own_models_revision(hub):
+    hub.repository = MULTIMODAL
+    options = EngineOptions(tokenizer="acme/tiny", revision="typo")
+    folder = find_tokenizer("acme/other", options, lambda _: None)
+    assert contents(folder) == TOKENIZER | PROCESSORS
+    with pytest.raises(LoadError, match="no revision typo"):
+        find_tokenizer("acme/tiny", options, lambda _: None)
 
 
 def test_progress_callback_can_cancel_a_download():

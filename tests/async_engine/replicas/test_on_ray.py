@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import re
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,7 +22,11 @@ DELTA = {"response.output_text.delta"}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny_llama):
     flags = ["--replicas", "2", "--device", "cpu", "--kv-cache-size", "8MB"]
-    with run_server(tmp_path_factory.mktemp("replicas"), tiny_llama, *flags) as server:
+    # Both are given by relative paths, and the replicas have another working directory.
+    folder = tmp_path_factory.mktemp("replicas")
+    shutil.copytree(tiny_llama, folder / "weights", ignore=shutil.ignore_patterns("token*"))
+    shutil.copytree(tiny_llama, folder / "text", ignore=shutil.ignore_patterns("model*"))
+    with run_server(folder, "weights", "--tokenizer", "text", *flags) as server:
         server.wait_ready()
         yield server
         server.process.terminate()  # A kill would leave Ray's processes.
