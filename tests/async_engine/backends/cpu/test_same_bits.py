@@ -93,7 +93,7 @@ def test_nan_from_a_neighbour_or_the_last_owner_of_a_block_or_a_slot(backend, al
             return tensor
 
     with backend(source=Poisoned()) as run:
-        assert all_logits(run, [(poison,) * 96])[0].isnan().all()
+        assert torch.cat(all_logits(run, [(poison,) * 48] * 2)).isnan().all()
         broken, healthy = all_logits(run, [(poison,) * 40, tokens], chunks=(1, 6))
     assert broken.isnan().all()
     assert torch.equal(healthy, alone[:37])
