@@ -8,10 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.backends.cuda.batch import FUSED, PLACES_PER_BLOCK, POSITION, SLOT, TOKEN_WORDS, Batch
-from headrace.model.config import ModelConfig
+from headrace.backends.cuda.row_kernels import NOTHING, softcapped
+from headrace.model.description import Attention
 
 MOST_SPLITS = tl.constexpr(32)
-NOTHING = tl.constexpr(float("-inf"))
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_NO_WINDOW = 1 << 30
 # Finite, so that a row that has met no key yet makes no NaN.
 _LOWEST_SCORE = tl.constexpr(-1e30)
 # Two stages each of keys and of values then fit the smallest shared memory of any Ampere card.
@@ -20,38 +22,47 @@ _PROGRAMS_PER_PROCESSOR = 4
 
 
 class PagedAttention:
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, processors: int) -> None:
-        self._config = config
-        self._group = config.heads // config.kv_heads
+    """The launches of one layer."""
+
+    def __init__(self, attention: Attention, dtype: torch.dtype, processors: int) -> None:
+        self._attention = attention
+        self._group = attention.heads // attention.cache.heads
         self._programs = _PROGRAMS_PER_PROCESSOR * processors
         # No side of a tensor-core product is shorter than 16.
-        self._dim_block = max(16, triton.next_power_of_2(config.head_dim))
+        self._dim_block = max(16, triton.next_power_of_2(attention.cache.head_dim))
         self._key_block = max(16, min(64, _KEY_TILE_BYTES // (self._dim_block * dtype.itemsize)))
         self._decode_rows = max(16, triton.next_power_of_2(self._group))
         self._prefill_rows = max(self._key_block, self._decode_rows)
         self.tile_tokens: int = self._prefill_rows // self._group
         """Most tokens in a prefill tile, which has a row for each of their heads in a group."""
 
-    def __call__(self, batch: Batch, tables: Tensor, qkv: Tensor, kv: Tensor, layer: int) -> Tensor:
-        config = self._config
-        attended = qkv.new_empty(len(qkv), config.heads * config.head_dim)
+    def __call__(
+        self, batch: Batch, tables: Tensor, projected: Tensor, kv: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        attention, width = self._attention, projected.shape[1]
+        heads, kv_heads, dim = attention.heads, attention.cache.heads, attention.cache.head_dim
+        attended = projected.new_empty(len(projected), heads * dim)
+        gates = projected[:, -heads * dim :] if attention.gated else None
 
         def launch(tiles: Tensor, rows: int, splits: int, out: Tensor, logs: Tensor | None) -> None:
-            _attend[len(tiles), config.kv_heads, splits](
+            _attend[len(tiles), kv_heads, splits](
                 tiles,
                 batch.tokens,
                 tables,
                 tables.stride(0),
-                qkv,
-                kv[layer, 0],
-                kv[layer, 1],
+                projected,
+                *kv,
+                sinks,
+                gates,
                 out,
                 logs,
-                min(config.windows[layer] or config.max_positions, config.max_positions),
-                math.log2(math.e) / math.sqrt(config.head_dim),
-                config.kv_heads,
+                attention.window or _NO_WINDOW,
+                float(attention.scale),
+                float(attention.softcap),
+                width,
+                kv_heads,
                 self._group,
-                config.head_dim,
+                dim,
                 rows,
                 self._key_block,
                 self._dim_block,
@@ -59,22 +70,24 @@ class PagedAttention:
                 **FUSED,
             )
 
-        if batch.prefill_tiles is not None:
-            launch(batch.prefill_tiles, self._prefill_rows, 1, attended, None)
+        if batch.prefill_tiles:
+            launch(batch.prefill_tiles[self.tile_tokens], self._prefill_rows, 1, attended, None)
         if (tiles := batch.decode_tiles) is not None:
             # By the batch's size and not by its lengths, which a graph cannot know.
-            wanted = triton.cdiv(self._programs, len(tiles) * config.kv_heads)
-            shape = len(tiles), config.heads, (splits := min(wanted, MOST_SPLITS.value))
-            parts = qkv.new_empty((*shape, config.head_dim), dtype=torch.float32)
+            wanted = triton.cdiv(self._programs, len(tiles) * kv_heads)
+            shape = len(tiles), heads, (splits := min(wanted, MOST_SPLITS.value))
+            parts = projected.new_empty((*shape, dim), dtype=torch.float32)
             log_totals = parts.new_empty(shape)
             launch(tiles, self._decode_rows, splits, parts, log_totals)
-            _merge[len(tiles), config.heads](
+            _merge[len(tiles), heads](
                 tiles,
                 parts,
                 log_totals,
+                gates,
                 attended,
                 splits,
-                config.head_dim,
+                width,
+                dim,
                 self._dim_block,
                 **FUSED,
             )
@@ -87,13 +100,17 @@ def _attend(
     tokens: tl.tensor,
     tables: tl.tensor,
     table_width: tl.tensor,
-    qkv: tl.tensor,
+    projected: tl.tensor,  # [tokens, width], which begin with the queries
     keys: tl.tensor,  # [places, KV heads, dim]
     values: tl.tensor,
+    sinks: tl.tensor | None,  # [heads]
+    gates: tl.tensor | None,  # a part of `projected`
     out: tl.tensor,  # [tokens, heads, dim], or with `log_totals` [tiles, heads, splits, dim]
     log_totals: tl.tensor | None,  # out: [tiles, heads, splits]
     window: tl.tensor,
-    scale: tl.tensor,  # to base 2
+    scale: tl.tensor,
+    softcap: tl.constexpr,
+    width: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
@@ -113,11 +130,15 @@ def _attend(
     rows, dims = tl.arange(0, row_block), tl.arange(0, dim_block)[None, :]
     offsets, heads = rows // group, kv_head * group + rows % group
     present = (offsets < tl.where(low < high, count, 0))[:, None] & (dims < dim)
-    sources = ((first_row + offsets) * kv_heads * (group + 2) + heads) * dim
-    queries = tl.load(qkv + sources[:, None] + dims, present, 0.0)
+    sources = ((first_row + offsets) * width + heads * dim)[:, None] + dims
+    queries = tl.load(projected + sources, present, 0.0)
 
     peak = tl.full((row_block,), _LOWEST_SCORE, tl.float32)
     total = tl.zeros((row_block,), tl.float32)
+    if sinks is not None:
+        # A sink is one more key, whose value is 0. Only the first split counts it.
+        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros((row_block, dim_block), tl.float32)
     for first_key in range(low, high, key_block):
         positions = first_key + tl.arange(0, key_block)
@@ -127,7 +148,11 @@ def _attend(
         cached = ((places * kv_heads + kv_head) * dim)[:, None] + dims
         written = (positions < high)[:, None] & (dims < dim)
         key_tile = tl.trans(tl.load(keys + cached, written, 0.0))
-        scores = tl.dot(queries, key_tile, input_precision="ieee") * scale
+        scores = tl.dot(queries, key_tile, input_precision="ieee")
+        if softcap != 0:
+            scores = softcapped(scores * scale, softcap) * _LOG2_E
+        else:
+            scores *= scale * _LOG2_E
         distance = (start + offsets)[:, None] - positions[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, NOTHING)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -140,6 +165,8 @@ def _attend(
     divisor = tl.where(total == 0, 1.0, total)
     if log_totals is None:
         targets = (first_row + offsets) * kv_heads * group + heads
+        if gates is not None:
+            mixed *= tl.sigmoid(tl.load(gates + sources, present, 0.0).to(tl.float32))
     else:
         targets = (tile * kv_heads * group + heads) * tl.num_programs(2) + split
         log_total = tl.where(low < high, peak + tl.log2(divisor), NOTHING)
@@ -153,8 +180,10 @@ def _merge(
     tiles: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    gates: tl.tensor | None,  # [tokens, width]
     attended: tl.tensor,  # out: [tokens, heads, dim]
     splits: tl.tensor,
+    width: tl.constexpr,
     dim: tl.constexpr,
     dim_block: tl.constexpr,
 ) -> None:
@@ -168,4 +197,7 @@ def _merge(
     # The heaviest split weighs 1, and padding has none.
     merged = tl.sum(values * weights[:, None], 0) / tl.maximum(tl.sum(weights, 0), 1.0)
     row = tl.load(tiles + 2 * tile).to(tl.int64)
+    if gates is not None:
+        own_gates = tl.load(gates + row * width + head * dim + dims, dims < dim, 0.0)
+        merged *= tl.sigmoid(own_gates.to(tl.float32))
     tl.store(attended + (row * heads + head) * dim + dims, merged, dims < dim)

@@ -1,6 +1,7 @@
 """A step's inputs as the kernels read them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,12 @@ from torch import Tensor
 from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
 from headrace.sampler.rows import Int32Array
 from headrace.sampler.triton.slots import Upload
-from headrace.scheduling.step import Span
+from headrace.scheduling.step import Span, Step
 
-# A token is three int32 words.
-TOKEN_ID, POSITION, SLOT, TOKEN_WORDS = map(tl.constexpr, range(4))
-PADDING = (0, -1, 0)
-"""Fills a graph's spare rows. With a negative position, a token neither reads nor writes KV."""
+# A token is five int32 words. The last two name a snapshot or are -1. Only a span's first restores.
+TOKEN_ID, POSITION, SLOT, RESTORE, SAVE, TOKEN_WORDS = map(tl.constexpr, range(6))
+PADDING = (0, -1, 0, -1, -1)
+"""Fills a graph's spare rows. With a negative position, a token touches no KV, state or expert."""
 PLACES_PER_BLOCK = tl.constexpr(BLOCK_SIZE)
 FUSED = {"enable_fp_fusion": True}
 """For every launch, as Triton's default for fusing multiplies and adds differs by version."""
@@ -26,37 +27,52 @@ class Batch(NamedTuple):
     tokens: Tensor
     decode_tiles: Tensor | None
     """A tile is neighbouring tokens of one sequence: its first row, and how many. Here, one."""
-    prefill_tiles: Tensor | None
+    prefill_tiles: dict[int, Tensor]
+    """By the most tokens in a tile, which layers choose. Empty if the step only decodes."""
+    spans: Tensor | None
+    """Each whole span as one tile, if the model has recurrent layers."""
     logit_rows: Tensor | None
     """None is all of them."""
 
 
-def pack_tokens(spans: Sequence[Span], padding: int = 0) -> Int32Array:
+def pack_tokens(step: Step, padding: int = 0) -> Int32Array:
+    restores = dict(step.restores)
     words: list[int] = []
-    for slot, start, token_ids, _ in spans:
+    for slot, start, token_ids, _ in step.spans:
+        restore = restores.get(slot, -1)
         for position, token_id in enumerate(token_ids, start):
-            words += (token_id, position, slot)
+            words += (token_id, position, slot, restore, -1)
     words += PADDING * padding
-    return np.array(words, np.int32).reshape(-1, len(PADDING))
+    tokens = np.array(words, np.int32).reshape(-1, len(PADDING))
+    for token, snapshot in step.saves:
+        tokens[token, SAVE.value] = snapshot
+    return tokens
 
 
 def pack_batch(
-    spans: Sequence[Span], logit_rows: Sequence[int], tile_tokens: int, upload: Upload
+    step: Step, tile_sizes: Collection[int], is_recurrent: bool, upload: Upload
 ) -> Batch:
-    decode: list[tuple[int, int]] = []
-    prefill: list[tuple[int, int]] = []
-    end = 0
-    for span in spans:
-        first, end = end, end + len(span.token_ids)
-        tiles = decode if end - first == 1 else prefill
-        tiles += ((row, min(tile_tokens, end - row)) for row in range(first, end, tile_tokens))
-    return Batch(
-        upload(pack_tokens(spans)),
-        upload(np.array(decode, np.int32)) if decode else None,
+    lengths = [len(span.token_ids) for span in step.spans]
+    spans = list(zip(accumulate(lengths, initial=0), lengths, strict=False))
+    decode = [span for span in spans if span[1] == 1]
+
+    def prefill(size: int) -> Int32Array:
+        tiles = [
+            (first + done, min(size, length - done))
+            for first, length in spans
+            if length > 1
+            for done in range(0, length, size)
+        ]
         # Later tiles see more keys. Starting with them shortens the tail.
-        upload(np.array(prefill[::-1], np.int32)) if prefill else None,
+        return np.array(tiles[::-1], np.int32)
+
+    return Batch(
+        upload(pack_tokens(step)),
+        upload(np.array(decode, np.int32)) if decode else None,
+        {size: upload(prefill(size)) for size in tile_sizes if len(decode) < len(spans)},
+        upload(np.array(spans, np.int32)) if is_recurrent else None,
         # One row is computed even if none is wanted, so that no launch is ever empty.
-        upload(np.array(logit_rows or (0,), np.int32)),
+        upload(np.array(step.logit_tokens or (0,), np.int32)),
     )
 
 

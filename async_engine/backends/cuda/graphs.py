@@ -19,14 +19,11 @@ class DecodeGraphs:
         self._gpu = gpu
         self._sizes = sorted({min(size, most_rows) for size in _SIZES})
         largest = self._sizes[-1]
-        self._tokens = gpu.upload(pack_tokens((), padding=largest))
+        self._tokens = gpu.upload(pack_tokens(Step((), (), ()), padding=largest))
         self._tiles = gpu.upload(np.array([(row, 1) for row in range(largest)], np.int32))
         # Largest first, so that the others fit in the memory that it took.
         self._replays = {
-            size: gpu.capture(
-                partial(launch, Batch(self._tokens[:size], self._tiles[:size], None, None))
-            )
-            for size in reversed(self._sizes)
+            size: gpu.capture(partial(launch, self._batch(size))) for size in reversed(self._sizes)
         }
 
     def fits(self, step: Step) -> bool:
@@ -35,5 +32,9 @@ class DecodeGraphs:
     def replay(self, step: Step) -> None:
         size = self._sizes[bisect_left(self._sizes, len(step.spans))]
         # The stream's order keeps this copy behind the step that still reads the buffer.
-        self._gpu.upload(pack_tokens(step.spans, size - len(step.spans)), self._tokens[:size])
+        self._gpu.upload(pack_tokens(step, size - len(step.spans)), self._tokens[:size])
         self._replays[size]()
+
+    def _batch(self, size: int) -> Batch:
+        tiles = self._tiles[:size]
+        return Batch(self._tokens[:size], tiles, {}, spans=tiles, logit_rows=None)

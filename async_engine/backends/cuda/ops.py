@@ -10,102 +10,143 @@ from triton import cdiv, next_power_of_2
 from headrace.backends.cuda import row_kernels
 from headrace.backends.cuda.attention import PagedAttention
 from headrace.backends.cuda.batch import FUSED, Batch
-from headrace.backends.torch_ops import Linear
-from headrace.model.config import ModelConfig
+from headrace.backends.cuda.experts import mix_experts
+from headrace.backends.cuda.recurrent import convolve, read_by_delta_rule
+from headrace.backends.cuda.rope import make_rotations, rope_and_store
+from headrace.backends.torch_memory import Linear, Memory
+from headrace.model.description import (
+    SILU,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Norm,
+    Rope,
+)
+from headrace.model.stored import Matrix, Vector
+from headrace.model.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)
 class Resident:
     """What stays on the device from step to step, at addresses that graphs remember."""
 
-    config: ModelConfig
-    attention: PagedAttention
-    frequencies: Tensor
-    kv: Tensor
+    weights: Weights[Linear]
+    memory: Memory
+    attentions: dict[Attention, PagedAttention]
+    frequencies: dict[Rope, Tensor]
     tables: Tensor
     last_tokens: Tensor
-    head: Linear
+    head: Matrix
     logits: Tensor
 
 
 class CudaOps:
     def __init__(self, resident: Resident, batch: Batch) -> None:
         self._resident = resident
-        self._config = resident.config
+        self._matrices, self._vectors = resident.weights.matrices, resident.weights.vectors
         self._batch = batch
 
-    def embed(self, table: Linear) -> Tensor:
-        tokens, width = self._batch.tokens, self._config.hidden_size
-        embedded = table.weight.new_empty(len(tokens), width)
+    def embed(self, table: Matrix, scale: float) -> Tensor:
+        tokens, weight, width = self._batch.tokens, self._matrices[table].weight, table.inputs
+        embedded = weight.new_empty(len(tokens), width)
         row_kernels.embed[len(tokens),](
-            tokens, self._resident.last_tokens, table.weight, embedded, **_whole_row(width)
+            tokens, self._resident.last_tokens, weight, embedded, float(scale), **_whole_row(width)
         )
         return embedded
 
-    def rotations(self) -> Tensor:
-        tokens, frequencies = self._batch.tokens, self._resident.frequencies
-        half, scale = len(frequencies), float(self._config.rope_scale)
-        rotations = frequencies.new_empty(len(tokens), 2 * half)
-        row_kernels.make_rotations[len(tokens),](
-            tokens, frequencies, rotations, scale, half, next_power_of_2(half), num_warps=2, **FUSED
-        )
-        return rotations
+    def rotations(self, rope: Rope) -> Tensor:
+        frequencies = self._resident.frequencies[rope]
+        return make_rotations(self._batch.tokens, frequencies, float(rope.scale))
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        normed, epsilon = torch.empty_like(residual), float(self._config.norm_epsilon)
-        row_kernels.add_norm[len(residual),](
-            residual, update, weight, normed, epsilon, **_whole_row(len(weight))
-        )
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm | None) -> Tensor:
+        normed = torch.empty_like(residual)
+        self._add_norm(residual, update, norm, normed)
         return normed
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        if matrix is self._resident.head:
-            # Into one buffer, or each graph would keep logits of its own.
-            return torch.mm(x, matrix.weight.T, out=self._resident.logits[: len(x)])
-        return functional.linear(x, *matrix)
+    def norm(self, x: Tensor, norm: Norm) -> None:
+        self._add_norm(x, None, norm, x)
 
-    def gated_linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        width = self._config.intermediate_size
-        gated = x.new_empty(len(x), width)
-        row_kernels.gate[len(x), cdiv(width, row_kernels.GATE_TILE.value)](
-            self.linear(x, matrix), gated, width, **FUSED
+    def scale(self, x: Tensor, factor: Vector) -> None:
+        x *= self._vectors[factor]
+
+    def add(self, x: Tensor, update: Tensor, share: Tensor | None = None) -> None:
+        row_kernels.add[_tiles(x)](x, update, share, x.shape[1], **FUSED)
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        row_kernels.softcap[_tiles(x)](x, float(cap), x.shape[1], **FUSED)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        weight, bias = self._matrices[matrix]
+        if matrix is not self._resident.head:
+            return functional.linear(x, weight[0], None if bias is None else bias[0])
+        # Into one buffer, or each graph would keep logits of its own.
+        logits = torch.mm(x, weight[0].T, out=self._resident.logits[: len(x)])
+        return logits if bias is None else logits.add_(bias)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        both = self.linear(x, matrix)
+        return self.gate(both[:, : matrix.outputs], both, 1, activation)
+
+    def gate(self, gates: Tensor, values: Tensor, group: int, activation: Activation) -> Tensor:
+        gated, width = gates.new_empty(gates.shape), gates.shape[1]
+        row_kernels.gate[_tiles(gates)](
+            gates,
+            values[:, group * width :],
+            gated,
+            gates.stride(0),
+            values.stride(0),
+            width,
+            *activation,
+            **FUSED,
         )
         return gated
 
-    def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: Tensor | None, layer: int
-    ) -> None:
-        config, kv, tables = self._config, self._resident.kv, self._resident.tables
-        group, half = config.heads // config.kv_heads, config.head_dim // 2
-        row_kernels.rope_and_store[len(qkv), config.kv_heads](
-            self._batch.tokens,
-            tables,
-            tables.stride(0),
-            qkv,
-            rotations,
-            norms,
-            kv[layer, 0],
-            kv[layer, 1],
-            float(config.norm_epsilon),
-            config.kv_heads,
-            group,
-            half,
-            next_power_of_2(group + 1),
-            next_power_of_2(half),
-            num_warps=1,
-            **FUSED,
-        )
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        # Rows are dropped only in a step without padding, so any of its tokens will do for them.
+        return mix_experts(self._batch.tokens, x, router_logits, experts, self._resident.weights)
 
-    def attention(self, qkv: Tensor, layer: int) -> Tensor:
-        resident = self._resident
-        return resident.attention(self._batch, resident.tables, qkv, resident.kv, layer)
+    def rope_and_store(
+        self, projected: Tensor, rotations: Tensor | None, attention: Attention
+    ) -> None:
+        tables, kv = self._resident.tables, self._resident.memory.kv[attention.cache]
+        tokens = self._batch.tokens
+        rope_and_store(tokens, tables, projected, rotations, kv, attention, self._vectors)
+
+    def attention(self, projected: Tensor, attention: Attention) -> Tensor:
+        tables, kv = self._resident.tables, self._resident.memory.kv[attention.cache]
+        sinks = self._vectors[attention.sinks] if attention.sinks else None
+        return self._resident.attentions[attention](self._batch, tables, projected, kv, sinks)
+
+    def convolve(self, projected: Tensor, convolution: Convolution) -> Tensor:
+        return convolve(self._batch, self._resident.memory, projected, convolution, self._vectors)
+
+    def delta_rule(self, convolved: Tensor, projected: Tensor, rule: DeltaRule) -> Tensor:
+        memory = self._resident.memory
+        read = read_by_delta_rule(self._batch, memory, convolved, projected, rule, self._vectors)
+        self.norm(read, rule.norm)
+        gates = projected.narrow(1, rule.convolution.channels, read.shape[1])
+        return self.gate(gates, read, 0, SILU)
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
         rows = self._batch.logit_rows
         return x if rows is None else x.index_select(0, rows)
+
+    def _add_norm(self, x: Tensor, update: Tensor | None, norm: Norm | None, out: Tensor) -> None:
+        weight, epsilon = (self._vectors[norm.weight], norm.epsilon) if norm else (None, 0)
+        width = x.shape[1] if weight is None else len(weight)
+        row_kernels.add_norm[x.numel() // width,](
+            x, update, weight, out, float(epsilon), **_whole_row(width)
+        )
 
 
 def _whole_row(width: int) -> dict[str, int]:
     """Arguments for a kernel whose program holds a row, at about eight elements a thread."""
     block = next_power_of_2(width)
     return {"width": width, "block": block, "num_warps": min(16, max(1, block // 256))} | FUSED
+
+
+def _tiles(x: Tensor) -> tuple[int, int]:
+    """The grid of a kernel whose program holds a tile of one row's columns."""
+    return len(x), cdiv(x.shape[1], row_kernels.COLUMN_TILE.value)

@@ -1,11 +1,11 @@
 """Sets the GPU up, and then turns steps into launches."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from headrace.backends.cuda.attention import PagedAttention
@@ -15,12 +15,13 @@ from headrace.backends.cuda.graphs import DecodeGraphs
 from headrace.backends.cuda.ops import CudaOps, Resident
 from headrace.backends.cuda.warm_up import warm_up_steps
 from headrace.backends.device import Landed
-from headrace.backends.torch_ops import TorchPlacer, kv_shape
+from headrace.backends.state_room import state_room
+from headrace.backends.torch_memory import TorchPlacer, allocate, block_bytes, state_bytes
 from headrace.cache.block_pool import blocks_for
 from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
-from headrace.model.config import ModelConfig
 from headrace.model.decoder import forward
+from headrace.model.description import Attention, Model
 from headrace.model.weights import load_weights
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Masks, Samples
@@ -39,47 +40,53 @@ class CudaRunner:
     def __init__(
         self,
         gpu: Gpu,
-        config: ModelConfig,
+        model: Model,
         source: TensorSource,
         vocab_size: int,
         options: EngineOptions,
     ) -> None:
-        dtype = _dtype(config, options)
+        dtype, device = _dtype(model, options), gpu.device
         self.description = f"cuda ({gpu.name}, {str(dtype).removeprefix('torch.')})"
-        self._gpu = gpu
+        self._gpu, self._model = gpu, model
         self._graphs: DecodeGraphs | None = None
         with _on_out_of_memory("the weights: use a smaller model, or free the GPU of other work"):
-            self._weights = load_weights(config, source, TorchPlacer(dtype, gpu.device))
+            weights = load_weights(model, source, TorchPlacer(dtype, device))
 
-        slots = options.max_running or DEFAULT_MAX_RUNNING
-        self.capacity = Capacity(1, slots, options.step_tokens or DEFAULT_STEP_TOKENS)
+        gpu.drop_cache()
+        room = state_room(options, state_bytes(model), gpu.free_bytes(), DEFAULT_MAX_RUNNING)
+        slots, step_tokens = room.slots, options.step_tokens or DEFAULT_STEP_TOKENS
+        self.capacity = Capacity(1, slots, step_tokens, room.snapshots)
+        with _on_out_of_memory("the recurrent states: lower max_running"):
+            memory = allocate(model, self.capacity, dtype, device)
+
+        attentions = {a: PagedAttention(a, dtype, gpu.processors) for a in model.parts(Attention)}
+        self._tile_sizes = {attention.tile_tokens for attention in attentions.values()}
         with _on_out_of_memory("a step: lower step_tokens, max_running or context_length"):
-            self._sampler = TritonSampler(slots, vocab_size, gpu.device, gpu.upload)
-            self._tables = BlockTables(slots, config.max_positions, gpu.device, gpu.upload)
+            self._sampler = TritonSampler(slots, vocab_size, device, gpu.upload)
+            self._tables = BlockTables(slots, model.max_positions, device, gpu.upload)
             self._resident = Resident(
-                config,
-                PagedAttention(config, dtype, gpu.processors),
-                torch.tensor(config.rope_frequencies, dtype=torch.float32, device=gpu.device),
-                torch.empty(kv_shape(config, 1), dtype=dtype, device=gpu.device),
+                weights,
+                memory,
+                attentions,
+                {rope: gpu.upload(np.array(rope.frequencies, np.float32)) for rope in model.ropes},
                 self._tables.blocks,
                 self._sampler.last_tokens,
-                self._weights.head,
-                torch.empty(slots, config.vocab_size, dtype=dtype, device=gpu.device),
+                model.head,
+                torch.empty(slots, model.vocab_size, dtype=dtype, device=device),
             )
             gpu.drop_cache()
             # What these steps take stays in torch's cache, so the pool is sized around it.
-            for step, masks in warm_up_steps(self.capacity, config.max_positions, vocab_size):
+            for step, masks in warm_up_steps(self.capacity, model.max_positions, vocab_size):
                 self.forward(step)
                 self.sample(step, masks)()
 
-        block_bytes = math.prod(kv_shape(config, 1)) * dtype.itemsize
-        useful = slots * blocks_for(config.max_positions)
-        blocks = pool_blocks(options.kv_cache_bytes, block_bytes, useful, gpu.free_bytes())
+        useful, free = slots * blocks_for(model.max_positions), gpu.free_bytes()
+        blocks = pool_blocks(options.kv_cache_bytes, block_bytes(model, dtype), useful, free)
         self.capacity = dataclasses.replace(self.capacity, blocks=blocks)
         with _on_out_of_memory("the KV cache and the graphs: lower kv_cache_bytes or max_running"):
-            kv = self._resident.kv.new_empty(kv_shape(config, blocks))
-            self._resident = dataclasses.replace(self._resident, kv=kv)
-            self._graphs = DecodeGraphs(gpu, min(slots, self.capacity.step_tokens), self._launch)
+            # With no slots, since the states have their memory already.
+            memory.kv.update(allocate(model, Capacity(blocks, 0, 0), dtype, device).kv)
+            self._graphs = DecodeGraphs(gpu, min(slots, step_tokens), self._launch)
 
     def forward(self, step: Step) -> None:
         gpu = self._gpu
@@ -88,8 +95,8 @@ class CudaRunner:
         if self._graphs and self._graphs.fits(step):
             self._graphs.replay(step)
         else:
-            tile_tokens = self._resident.attention.tile_tokens
-            self._launch(pack_batch(step.spans, step.logit_tokens, tile_tokens, gpu.upload))
+            is_recurrent = bool(self._model.recurrences)
+            self._launch(pack_batch(step, self._tile_sizes, is_recurrent, gpu.upload))
         self._forward_marks = started, gpu.mark()
         self.logits = self._resident.logits[: len(step.logit_tokens)]
 
@@ -111,7 +118,7 @@ class CudaRunner:
         return land
 
     def _launch(self, batch: Batch) -> None:
-        forward(self._weights, CudaOps(self._resident, batch))
+        forward(self._model, CudaOps(self._resident, batch))
 
 
 def pool_blocks(asked_bytes: int | None, block_bytes: int, useful: int, free: int) -> int:
@@ -132,9 +139,9 @@ def pool_blocks(asked_bytes: int | None, block_bytes: int, useful: int, free: in
     return asked_bytes // block_bytes
 
 
-def _dtype(config: ModelConfig, options: EngineOptions) -> torch.dtype:
+def _dtype(model: Model, options: EngineOptions) -> torch.dtype:
     if options.dtype == "auto":
-        return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+        return torch.float16 if model.dtype == torch.float16 else torch.bfloat16
     dtype: torch.dtype = getattr(torch, options.dtype)
     return dtype
 

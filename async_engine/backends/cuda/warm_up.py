@@ -14,7 +14,7 @@ from headrace.scheduling.step import Span, Step
 def warm_up_steps(
     capacity: Capacity, positions: int, vocab_size: int
 ) -> Iterator[tuple[Step, Masks]]:
-    """They use block 0 alone."""
+    """They use block 0 alone. No sequence reads the states that they leave in the slots."""
     rows = min(capacity.slots, capacity.step_tokens)
     longest = min(positions, -(-capacity.step_tokens // rows))
     for sequences, length in ((rows, longest), (1, 2), (1, 1)):
