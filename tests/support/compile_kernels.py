@@ -6,40 +6,64 @@ Its tensors are on torch's meta device, which holds no values. So any read of a 
 host, which on a GPU would be a hidden synchronisation, raises here.
 """
 
-import dataclasses
 import json
 import random
 import subprocess
 import sys
 import tempfile
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from headrace import load_tests
-from headrace.backends.cuda.runner import CudaRunner
-from headrace.model.config import read_config
-from headrace.model.random_weights import RandomWeights
+from headrace.backends.cuda import runner as cuda
+from headrace.model.description import Norm
+from headrace.model.stored import Matrix, Vector, constant
+from headrace.model.weights import Weights
 from headrace.options import EngineOptions
 from headrace.sampler.rows import NO_LOGPROBS, Samples
 from headrace.sampler.settings import Settings
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.sequence import TokenSequence
 from tests.support.gpu import HostGpu
+from tests.support.real_shapes import FAMILY_SHAPES, real_shape
 
 
 class MetaGpu(HostGpu):
     device = torch.device("meta")
     processors = 132
+    free = 64 << 30
 
     def upload(self, array, into=None):
         return torch.from_numpy(array).to(self.device) if into is None else into
 
     def download(self, tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+
+def place_without_reading(model, source, placer):
+    def place(matrix):
+        bias = torch.empty(matrix.experts, matrix.rows) if matrix.bias else None
+        return placer.matrix(matrix, (), bias)
+
+    return Weights(
+        {matrix: place(matrix) for matrix in model.parts(Matrix)},
+        {vector: placer.vector(torch.empty(vector.shape)) for vector in model.parts(Vector)},
+    )
+
+
+def with_a_window(model, head_norms):
+    """The benchmark's two-layer shapes stand for the other plain families too."""
+    norm = Norm(constant(1.0, model.caches[0].head_dim), 1e-6) if head_norms else None
+    changes = {"query_norm": norm, "key_norm": norm}
+    layers = (
+        replace(layer, mixer=replace(layer.mixer, window=window, **changes))
+        for layer, window in zip(model.layers, (0, 1000), strict=True)
+    )
+    return replace(model, layers=tuple(layers))
 
 
 def compile_instead_of_launching(capability):
@@ -92,9 +116,11 @@ def spills(kernel):
 
 def main(capability, shape):
     launches = compile_instead_of_launching(int(capability))
-    config = read_config(Path(load_tests.__file__).parent / "shapes" / shape)
-    config = dataclasses.replace(config, windows=(0, 1000), qk_norm=shape == "8b")
-    runner = CudaRunner(MetaGpu(0), config, RandomWeights(), config.vocab_size, EngineOptions())
+    model = real_shape(shape)
+    if shape not in FAMILY_SHAPES:
+        model = with_a_window(model, head_norms=shape == "8b")
+    cuda.load_weights = place_without_reading
+    runner = cuda.CudaRunner(MetaGpu(0), model, None, model.vocab_size, EngineOptions())
     warmed = set(launches)
     launches.clear()
     serve_a_mixed_load(runner)

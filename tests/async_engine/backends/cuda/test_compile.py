@@ -1,5 +1,6 @@
 """Every kernel compiles for real GPUs, in bfloat16 at real shapes, with no GPU at hand."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,17 +8,36 @@ import sys
 
 import pytest
 
+from tests.support.real_shapes import FAMILY_SHAPES
+
 pytestmark = pytest.mark.kernels
 
 KERNELS = {
-    *("embed", "make_rotations", "add_norm", "gate", "rope_and_store", "_attend", "_merge"),
+    *("embed", "_make_rotations", "add_norm", "gate", "_rope_and_store", "_attend", "_merge"),
     *("adjust_tiles", "bound_rows", "sweep_tiles", "settle_rows", "score_tiles", "score_rows"),
 }
+EXPERTS = {"_route", "_group", "_grouped_product", "_add_picks"}
+DELTA_RULE = {"_convolve", "_delta_rule"}
+FURTHER_KERNELS = {
+    "gemma-2-2b": {"softcap"},
+    "gemma-4-e2b": {"softcap", "add"},
+    "gemma-4-26b": {"softcap", "add", *EXPERTS},
+    "gpt-oss-20b": EXPERTS,
+    "lfm2-1.2b": {"_convolve"},
+    "qwen-3.5-27b": DELTA_RULE,
+    "qwen-3.5-512-experts": {"add", *EXPERTS, *DELTA_RULE},
+}
+QUICK = [("80", "0.5b"), ("90", "8b"), ("90", "qwen-3.5-512-experts")]
+SLOW = [
+    pytest.param(target, marks=pytest.mark.families)
+    for target in itertools.product(("80", "90"), FAMILY_SHAPES)
+    if target not in QUICK
+]
 # What sm_86 and sm_89 allow, the least of any supported card.
 SHARED_BYTES = 99 << 10
 
 
-@pytest.fixture(scope="module", params=[("80", "0.5b"), ("90", "8b")], ids="-".join)
+@pytest.fixture(scope="module", params=[*QUICK, *SLOW], ids="-".join)
 def report(request, pytestconfig):
     # A process of its own, since Triton settles on interpreting or compiling as it is imported.
     finished = subprocess.run(
@@ -30,17 +50,18 @@ def report(request, pytestconfig):
     assert finished.returncode == 0, finished.stderr[-4000:]
     report = json.loads(finished.stdout)
     assert report["target"] == int(request.param[0])
-    return report
+    return report | {"kernels": KERNELS | FURTHER_KERNELS.get(request.param[1], set())}
 
 
 def test_every_kernel_compiles_within_shared_memory_and_registers(report):
-    assert {kernel["name"] for kernel in report["warmed"]} == KERNELS
+    assert {kernel["name"] for kernel in report["warmed"]} == report["kernels"]
     assert [kernel for kernel in report["warmed"] if kernel["shared"] > SHARED_BYTES] == []
     assert [kernel for kernel in report["warmed"] if kernel["spills"]] == []
 
 
-def test_attention_runs_on_tensor_cores(report):
-    assert {kernel["name"] for kernel in report["warmed"] if kernel["tensor_cores"]} == {"_attend"}
+def test_attention_and_experts_run_on_tensor_cores(report):
+    products = [k for k in report["warmed"] if k["name"] in ("_attend", "_grouped_product")]
+    assert [kernel for kernel in report["warmed"] if kernel["tensor_cores"]] == products
 
 
 def test_no_step_after_start_up_meets_a_compile(report):

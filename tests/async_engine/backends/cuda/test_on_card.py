@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 
 import pytest
 import torch
@@ -10,13 +9,16 @@ import torch
 from headrace import AsyncEngine, SamplingParams
 from headrace.backends.cuda.runner import CudaRunner
 from headrace.load_tests.gpu.serving import SHAPES
-from headrace.model.config import read_config
 from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
+from headrace.scheduling.step import Span, Step
 from tests.support.devices import all_logits, open_backend, random_tokens, row_errors
 from tests.support.gpu import open_gpu
+from tests.support.real_shapes import FAMILY_SHAPES, real_shape, save_real_shape
 
 pytestmark = [pytest.mark.kernels, pytest.mark.anyio]
+
+EXPERT_SHAPES = "gemma-4-26b", "gpt-oss-20b", "qwen-3.5-512-experts"
 
 
 @contextlib.contextmanager
@@ -28,12 +30,13 @@ def synchronising_raises():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("shape", ["0.5b", "8b"])
-async def test_no_step_synchronises(shape):
+@pytest.mark.parametrize("shape", ["0.5b", "8b", *FAMILY_SHAPES])
+async def test_no_step_synchronises(tmp_path, shape):
+    folder = save_real_shape(tmp_path, shape) if shape in FAMILY_SHAPES else SHAPES / shape
     params = SamplingParams(
         max_tokens=40, top_k=50, top_p=0.9, presence_penalty=0.5, logprobs=3, prompt_logprobs=0
     )
-    async with AsyncEngine(SHAPES / shape, load_format="dummy", device="cuda") as engine:
+    async with AsyncEngine(folder, load_format="dummy", device="cuda") as engine:
         with synchronising_raises():
             prompts = [random_tokens(1 + 9 * index, 1000, index) for index in range(37)]
             results = await asyncio.gather(*(engine.generate(p, params) for p in prompts))
@@ -42,11 +45,14 @@ async def test_no_step_synchronises(shape):
     assert [len(result.token_ids) for result in results] == [40] * 37
 
 
-@pytest.mark.parametrize("shape", ["0.5b", "8b"])
-def test_two_layers_of_a_real_shape_match_the_reference(shape):
-    config = dataclasses.replace(read_config(SHAPES / shape), windows=(0, 0))
-    options = EngineOptions(kv_cache_bytes=32 << 20)
-    runner = CudaRunner(open_gpu(), config, RandomWeights(), config.vocab_size, options)
+@pytest.mark.parametrize("shape", ["0.5b", "8b", *FAMILY_SHAPES])
+def test_a_few_layers_of_a_real_shape_match_the_reference(shape):
+    # With random weights, rounding flips near ties between experts, and between keys in Gemma 4's
+    # unscaled attention. Such rows are far off in torch's own half types too.
+    has_ties = shape in (*EXPERT_SHAPES, "gemma-4-e2b")
+    model = real_shape(shape)
+    options = EngineOptions(kv_cache_bytes=32 << 20, dtype="float16" if has_ties else "bfloat16")
+    runner = CudaRunner(open_gpu(), model, RandomWeights(), model.vocab_size, options)
     sequences = [random_tokens(length, 1000, length) for length in (300, 90, 7)]
 
     def run(step):
@@ -55,9 +61,28 @@ def test_two_layers_of_a_real_shape_match_the_reference(shape):
 
     actual = all_logits(run, sequences, chunks=(1, 1, 1, 1, 70))
 
-    with open_backend("reference", config, RandomWeights()) as reference:
+    with open_backend("reference", model, RandomWeights(), max_running=3) as reference:
         expected = all_logits(reference, sequences)
-    assert row_errors(torch.cat(actual), torch.cat(expected)).max() < 6e-2
+    errors = row_errors(torch.cat(actual), torch.cat(expected))
+    assert (errors.median() if has_ties else errors.max()) < 6e-2
+
+
+@pytest.mark.parametrize("shape", EXPERT_SHAPES)
+def test_graph_gives_the_same_bits_whatever_routing_and_states_came_before(shape):
+    model, options = real_shape(shape), EngineOptions(kv_cache_bytes=256 << 20)
+    runner = CudaRunner(open_gpu(), model, RandomWeights(), model.vocab_size, options)
+
+    def decode(seed):
+        for position in range(3):
+            tokens = enumerate(random_tokens(37, 1000, seed + position))
+            spans = tuple(Span(slot, position, (token,), (slot,)) for slot, token in tokens)
+            runner.forward(Step(spans, tuple(range(37)), ()))
+        return runner.logits.clone()
+
+    first, other, again = decode(0), decode(10), decode(0)
+
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
 
 
 async def test_closing_gives_the_memory_back():

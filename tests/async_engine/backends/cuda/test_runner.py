@@ -1,17 +1,21 @@
 """Whole steps, through graphs and without, and how start-up deals out memory."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from triton.runtime.jit import KernelInterface
 
 from headrace import LoadError
 from headrace.backends.cuda import runner as cuda
 from headrace.backends.cuda.runner import HEADROOM_BYTES, CudaRunner, pool_blocks
+from headrace.backends.state_room import StateRoom
 from headrace.options import EngineOptions
 from headrace.scheduling.step import Span, Step
 from tests.support.devices import (
     RandomTensors,
     all_logits,
-    model_config,
+    described,
     open_backend,
     random_tokens,
     row_errors,
@@ -21,6 +25,7 @@ from tests.support.gpu import DTYPES, open_gpu
 pytestmark = pytest.mark.kernels
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
+ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}
 
 
 def open_runner(config, **options):
@@ -38,8 +43,19 @@ def logits_of(runner):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_logits_match_the_reference_as_graphs_and_launches_take_turns(dtype):
-    features = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias", "qk_norm"), True)
-    config = model_config(heads=2, kv_heads=1, windows=(5, 0), tied_embeddings=True, **features)
+    config = described(
+        "qwen3",
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        attention_bias=True,
+        tie_word_embeddings=True,
+        use_sliding_window=True,
+        sliding_window=5,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+    biased = described(mlp_bias=True).layers
+    layers = (replace(a, dense=b.dense) for a, b in zip(config.layers, biased, strict=True))
+    config = replace(config, layers=tuple(layers))
     # Three streams are padded to a graph of four. Padding must leave slot 0's blocks alone.
     sequences = [random_tokens(length, 101, length) for length in (19, 8, 6)]
     runner = open_runner(config, dtype=dtype, max_running=6)
@@ -52,7 +68,7 @@ def test_logits_match_the_reference_as_graphs_and_launches_take_turns(dtype):
 
 
 def test_slot_that_changes_hands_reads_its_new_blocks():
-    run = logits_of(open_runner(model_config(heads=1, kv_heads=1), dtype="float32"))
+    run = logits_of(open_runner(described(**ONE_HEAD), dtype="float32"))
 
     def last_logits(slot, start, tokens, block):
         return run(Step((Span(slot, start, tokens, (block,)),), (len(tokens) - 1,), ()))
@@ -62,6 +78,35 @@ def test_slot_that_changes_hands_reads_its_new_blocks():
     last_logits(0, 0, (8, 9), block=2)
 
     assert torch.equal(last_logits(0, 2, (7,), block=3), expected)
+
+
+def test_llama_launches_no_kernel_that_only_other_families_need(monkeypatch):
+    runner = open_runner(described(num_hidden_layers=1, **ONE_HEAD), max_running=1, dtype="float32")
+    launches, bind = [], KernelInterface.__getitem__
+
+    def noting(kernel, grid):
+        launches.append(kernel.fn.__name__)
+        return bind(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", noting)
+    runner.forward(Step((Span(0, 0, (5,), (0,)),), (), ()))
+
+    layer = ["add_norm", "_rope_and_store", "_attend", "_merge", "add_norm", "gate"]
+    assert launches == ["embed", "_make_rotations", *layer, "add_norm"]
+
+
+def test_slots_and_snapshots_follow_the_room_for_states(monkeypatch):
+    model, asked = described("lfm2", num_hidden_layers=1, layer_types=["conv"]), []
+
+    def state_room(options, state_bytes, available, default_slots):
+        asked.append((state_bytes, default_slots))
+        return StateRoom(slots=1, snapshots=3, bytes=4 * state_bytes)
+
+    monkeypatch.setattr(cuda, "state_room", state_room)
+    capacity = open_runner(model, dtype="float32", max_running=None, step_tokens=1).capacity
+
+    assert asked == [(2 * 64 * 4, cuda.DEFAULT_MAX_RUNNING)]
+    assert (capacity.slots, capacity.snapshots) == (1, 3)
 
 
 def test_pool_takes_the_free_memory_up_to_what_the_slots_could_use():
@@ -87,6 +132,7 @@ def test_pool_that_cannot_be_had_says_what_to_change(asked, free, advice):
     ("allocator", "advice"),
     [
         ("load_weights", "smaller model"),
+        ("allocate", "recurrent states: lower max_running"),
         ("forward", "lower step_tokens"),
         ("DecodeGraphs", "lower kv_cache_bytes"),
     ],
@@ -97,4 +143,4 @@ def test_running_out_of_memory_at_start_up_says_what_to_lower(monkeypatch, alloc
 
     monkeypatch.setattr(cuda, allocator, run_out)
     with pytest.raises(LoadError, match=advice):
-        open_runner(model_config(heads=1, kv_heads=1, windows=(0,)), dtype="float32", max_running=1)
+        open_runner(described(num_hidden_layers=1, **ONE_HEAD), dtype="float32", max_running=1)
