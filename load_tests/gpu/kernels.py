@@ -1,4 +1,4 @@
-"""Time on the GPU's own clock: the sampler, its sort-based peer, a step, and the bandwidth."""
+"""Time on the GPU's own clock: the sampler, its sort-based peer, a step, an op, the bandwidth."""
 
 import math
 import statistics
@@ -10,6 +10,7 @@ from torch import Tensor
 from headrace.backends.cuda.gpu import Gpu
 from headrace.backends.cuda.runner import CudaRunner
 from headrace.cache.block_pool import blocks_for
+from headrace.load_tests.gpu.layers import Work
 from headrace.load_tests.gpu.serving import ServingLoad
 from headrace.model.config import read_config
 from headrace.model.random_weights import RandomWeights
@@ -44,6 +45,11 @@ class KernelTimer:
             self._seconds(lambda: sampler.sample(logits, asked)),
             self._seconds(lambda: sample_by_sorting(logits, settings)),
         )
+
+    def op(self, work: Work) -> tuple[float, float]:
+        """Its seconds, and the bytes that it moves in a second."""
+        seconds = self._seconds(work.launch)
+        return seconds, work.bytes_moved / seconds
 
     def decode_step(self, load: ServingLoad, settings: Settings) -> float:
         """Seconds for a step halfway through the load, when the GPU never waits for the host."""

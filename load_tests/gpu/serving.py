@@ -13,6 +13,7 @@ from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_
 
 from headrace import AsyncEngine, SamplingParams
 from headrace.model.config import read_config
+from headrace.model.stored import Matrix
 
 SHAPES = Path(__file__).parent.parent / "shapes"
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
@@ -99,8 +100,6 @@ def peer_has_flash_attention() -> bool:
 
 
 def bytes_read_by_a_step(model: Path) -> int:
-    """All matrices in a two-byte type, but for the embedding. The KV cache is left out."""
-    config = read_config(model)
-    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
-    rows = config.layers * (attention + 3 * config.intermediate_size) + config.vocab_size
-    return 2 * rows * config.hidden_size
+    """Of a dense model: all matrices in a two-byte type, but for the embedding, and no KV."""
+    described = read_config(model)
+    return 2 * (sum(matrix.size for matrix in described.parts(Matrix)) - described.embedding.size)

@@ -10,6 +10,7 @@ import torch
 
 from headrace.backends.cuda.gpu import Gpu
 from headrace.load_tests.gpu.kernels import KernelTimer
+from headrace.load_tests.gpu.layers import LayerSizes, delta_rule_work, experts_work
 from headrace.load_tests.gpu.serving import (
     SAMPLING,
     SHAPES,
@@ -30,6 +31,7 @@ class Sizes:
     solo: ServingLoad = field(default=ServingLoad(SHAPES / "8b", 1, 64, 256))
     crowd: ServingLoad = field(default=ServingLoad(SHAPES / "0.5b", 256, 64, 256))
     peer_options: dict[str, Any] = field(default_factory=dict)
+    layers: LayerSizes = field(default_factory=LayerSizes)
 
 
 def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
@@ -44,6 +46,10 @@ def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
         result = f"{ours * 1e6:,.0f} us, {sort / ours:.1f}x the sort's speed ({sort * 1e6:,.0f} us)"
         yield f"{name}, {rows} x {vocab_size:,}", result, target
     bandwidth = timer.bandwidth()
+    for name, work in (("experts", experts_work), ("delta rule", delta_rule_work)):
+        seconds, rate = timer.op(work(gpu, sizes.layers))
+        result = f"{seconds * 1e6:,.0f} us, {rate / bandwidth:.0%} of the bandwidth"
+        yield f"{name}, one layer, {sizes.layers.rows} streams", result, ""
     step = timer.decode_step(sizes.crowd, Settings(**SAMPLING))
     del timer
     torch.cuda.empty_cache()
