@@ -68,7 +68,9 @@ def test_of_equal_logits_the_earlier_experts_win():
     check(bench, x, torch.tensor([[0.0, 1, 1, 1, 1], [0, 0, 0, 0, 2]]), experts)
 
 
-def test_rows_that_are_not_finite_spoil_only_themselves():
+def test_rows_that_are_not_finite_spoil_only_themselves(monkeypatch):
+    # In memory full of NaN, a pick that was never made would look like a spoiled one.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     experts = some_experts(5, 2)
     bench, x, logits = open_bench("float32", experts, [(0, 7)])
     clean = bench.ops.experts(bench.send(x), bench.send(logits), experts)
