@@ -30,10 +30,12 @@ class PagedAttention:
         self._programs = _PROGRAMS_PER_PROCESSOR * processors
         # No side of a tensor-core product is shorter than 16.
         self._dim_block = max(16, triton.next_power_of_2(attention.cache.head_dim))
-        self._key_block = max(16, min(64, _KEY_TILE_BYTES // (self._dim_block * dtype.itemsize)))
-        self._decode_rows = max(16, triton.next_power_of_2(self._group))
-        self._prefill_rows = max(self._key_block, self._decode_rows)
-        self.tile_tokens: int = self._prefill_rows // self._group
+        keys = max(16, min(64, _KEY_TILE_BYTES // (self._dim_block * dtype.itemsize)))
+        rows = max(16, triton.next_power_of_2(self._group))
+        # A tile's rows and keys. On sm_80, tall tiles of wide heads spill with more than 32 keys.
+        self._decode_shape = rows, keys
+        self._prefill_shape = max(rows, keys), keys if self._dim_block < 128 else min(keys, 32)
+        self.tile_tokens: int = self._prefill_shape[0] // self._group
         """Most tokens in a prefill tile, which has a row for each of their heads in a group."""
 
     def __call__(
@@ -44,7 +46,8 @@ class PagedAttention:
         attended = projected.new_empty(len(projected), heads * dim)
         gates = projected[:, -heads * dim :] if attention.gated else None
 
-        def launch(tiles: Tensor, rows: int, splits: int, out: Tensor, logs: Tensor | None) -> None:
+        def launch(tiles: Tensor, splits: int, out: Tensor, logs: Tensor | None) -> None:
+            rows, keys = self._prefill_shape if logs is None else self._decode_shape
             _attend[len(tiles), kv_heads, splits](
                 tiles,
                 batch.tokens,
@@ -64,21 +67,24 @@ class PagedAttention:
                 self._group,
                 dim,
                 rows,
-                self._key_block,
+                keys,
                 self._dim_block,
                 num_stages=2,
+                # Left to choose, the assembler spills a few registers to fit one more program.
+                # At 128, a processor holds the four programs that the splits count on.
+                maxnreg=128 if rows == 16 and dim <= 128 else 255,
                 **FUSED,
             )
 
         if batch.prefill_tiles:
-            launch(batch.prefill_tiles[self.tile_tokens], self._prefill_rows, 1, attended, None)
+            launch(batch.prefill_tiles[self.tile_tokens], 1, attended, None)
         if (tiles := batch.decode_tiles) is not None:
             # By the batch's size and not by its lengths, which a graph cannot know.
             wanted = triton.cdiv(self._programs, len(tiles) * kv_heads)
             shape = len(tiles), heads, (splits := min(wanted, MOST_SPLITS.value))
             parts = projected.new_empty((*shape, dim), dtype=torch.float32)
             log_totals = parts.new_empty(shape)
-            launch(tiles, self._decode_rows, splits, parts, log_totals)
+            launch(tiles, splits, parts, log_totals)
             _merge[len(tiles), heads](
                 tiles,
                 parts,
@@ -143,9 +149,10 @@ def _attend(
     for first_key in range(low, high, key_block):
         positions = first_key + tl.arange(0, key_block)
         blocks = tl.load(table + positions // PLACES_PER_BLOCK, positions < high, 0)
-        places = blocks * PLACES_PER_BLOCK + positions % PLACES_PER_BLOCK
+        # Widened last, which saves registers.
+        places = blocks.to(tl.int32) * PLACES_PER_BLOCK + positions % PLACES_PER_BLOCK
         # Places past the end hold anything, NaN included, so they are never read.
-        cached = ((places * kv_heads + kv_head) * dim)[:, None] + dims
+        cached = places[:, None].to(tl.int64) * (kv_heads * dim) + (kv_head * dim + dims)
         written = (positions < high)[:, None] & (dims < dim)
         key_tile = tl.trans(tl.load(keys + cached, written, 0.0))
         scores = tl.dot(queries, key_tile, input_precision="ieee")

@@ -13,24 +13,25 @@ from tests.support.real_shapes import FAMILY_SHAPES
 pytestmark = pytest.mark.kernels
 
 KERNELS = {
-    *("embed", "_make_rotations", "add_norm", "gate", "_rope_and_store", "_attend", "_merge"),
+    *("embed", "_make_rotations", "add_norm", "_rope_and_store", "_attend", "_merge"),
     *("adjust_tiles", "bound_rows", "sweep_tiles", "settle_rows", "score_tiles", "score_rows"),
 }
 EXPERTS = {"_route", "_group", "_grouped_product", "_add_picks"}
 DELTA_RULE = {"_convolve", "_delta_rule"}
+# Only a model whose feed-forwards are all experts has no `gate`.
 FURTHER_KERNELS = {
-    "gemma-2-2b": {"softcap"},
-    "gemma-4-e2b": {"softcap", "add"},
-    "gemma-4-26b": {"softcap", "add", *EXPERTS},
+    "gemma-2-2b": {"gate", "softcap"},
+    "gemma-4-e2b": {"gate", "softcap", "add"},
+    "gemma-4-26b": {"gate", "softcap", "add", *EXPERTS},
     "gpt-oss-20b": EXPERTS,
-    "lfm2-1.2b": {"_convolve"},
-    "qwen-3.5-27b": DELTA_RULE,
-    "qwen-3.5-512-experts": {"add", *EXPERTS, *DELTA_RULE},
+    "lfm2-1.2b": {"gate", "_convolve"},
+    "qwen-3.5-27b": {"gate", *DELTA_RULE},
+    "qwen-3.5-512-experts": {"gate", "add", *EXPERTS, *DELTA_RULE},
 }
 QUICK = [("80", "0.5b"), ("90", "8b"), ("90", "qwen-3.5-512-experts")]
 SLOW = [
     pytest.param(target, marks=pytest.mark.families)
-    for target in itertools.product(("80", "90"), FAMILY_SHAPES)
+    for target in itertools.product(("80", "90"), ("0.5b", "8b", *FAMILY_SHAPES))
     if target not in QUICK
 ]
 # What sm_86 and sm_89 allow, the least of any supported card.
@@ -50,7 +51,7 @@ def report(request, pytestconfig):
     assert finished.returncode == 0, finished.stderr[-4000:]
     report = json.loads(finished.stdout)
     assert report["target"] == int(request.param[0])
-    return report | {"kernels": KERNELS | FURTHER_KERNELS.get(request.param[1], set())}
+    return report | {"kernels": KERNELS | FURTHER_KERNELS.get(request.param[1], {"gate"})}
 
 
 def test_every_kernel_compiles_within_shared_memory_and_registers(report):
