@@ -25,7 +25,7 @@ test: .venv/installed-dev
 	$(PYTEST) $(ARGS)
 
 test-kernels: .venv/installed-dev
-	$(PYTEST) -m kernels $(ARGS)
+	$(PYTEST) -m 'kernels and not families' $(ARGS)
 
 test-families: .venv/installed-dev
 	$(PYTEST) -m families $(ARGS)
