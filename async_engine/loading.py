@@ -98,9 +98,9 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     try:
         loaded = open_with(HfConfig(folder, options.context_length))
     except LoadError as error:
-        reason = "" if str(error) == obstacle else f" (and through transformers, {error})"
+        reason = "" if str(error) == obstacle else f"; transformers is no way out, as {error}"
         raise LoadError(obstacle + reason) from error
-    loaded.device.description += f"; headrace's own kernels are unused because {obstacle}"
+    loaded.device.description += f"; the native kernels are unused because {obstacle}"
     return loaded
 
 

@@ -13,6 +13,9 @@ from headrace.model.files import NotImplementedHere, read_json
 from headrace.results import Progress
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Files are mapped afresh about so many times, so that their pages do not pile up in this process.
+# Once for each tensor would be slow, since that parses a header with thousands of experts in it.
+_MAPPINGS = 128
 
 
 class TensorSource(Protocol):
@@ -39,6 +42,8 @@ class Checkpoint:
         self._unread = dict.fromkeys(self._places)
         self._total = sum(path.stat().st_size for path in paths)
         self._done = 0
+        self._mapped: dict[Path, Any] = {}
+        self._mapped_bytes = 0
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -48,9 +53,7 @@ class Checkpoint:
             raise NotImplementedHere(
                 f"the weights in {self._folder} lack {name}, which config.json implies"
             )
-        # Mapped afresh for each read, so that the file's pages do not pile up in this process.
-        path, stored_name = self._places[name]
-        tensor: Tensor = _open(path).get_tensor(stored_name)
+        tensor = self._tensor(*self._places[name])
         if tensor.dtype not in _DTYPES:
             raise NotImplementedHere(
                 f"{name} is {tensor.dtype}: use bfloat16, float16 or float32 weights"
@@ -64,6 +67,7 @@ class Checkpoint:
         return tensor
 
     def finish(self, unused: tuple[str, ...]) -> None:
+        self._mapped.clear()
         for name in self._unread:
             # Older checkpoints store the rotary frequencies, which follow from the config.
             if not (name.startswith(unused) or name.endswith(".inv_freq")):
@@ -71,6 +75,15 @@ class Checkpoint:
                     f"the weights hold {name}, which this architecture does not use"
                 )
         self._report(Progress("load", self._total, self._total))
+
+    def _tensor(self, path: Path, name: str) -> Tensor:
+        if path not in self._mapped:
+            self._mapped[path] = _open(path)
+        tensor: Tensor = self._mapped[path].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > self._total // _MAPPINGS:
+            self._mapped, self._mapped_bytes = {}, 0
+        return tensor
 
 
 def _weight_files(folder: Path) -> list[Path]:

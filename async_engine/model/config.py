@@ -66,15 +66,16 @@ def _describe(path: Path, raw: dict[str, Any], context_length: int | None) -> Mo
     if is_multimodal:
         refuse_settings(path, raw, {"quantization_config": ()})
         text = {"model_type": MULTIMODAL[raw["model_type"]]} | (raw.get("text_config") or {})
-    text = _as_transformers_needs(text)
     family = _family(path, text)
+    text = _as_transformers_needs(text)
     whole = AutoConfig.for_model(**(raw | {"text_config": text} if is_multimodal else text))
+    endings = ("ForCausalLM", "ForConditionalGeneration") if is_multimodal else "ForCausalLM"
     for architecture in whole.architectures or ():
-        if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
+        if not architecture.endswith(endings):
             raise NotImplementedHere(
                 f"{path}: architectures names {architecture}, not a causal model"
             )
-    config: Any = whole.get_text_config()
+    config: Any = whole.get_text_config() if is_multimodal else whole
     config.dtype = config.dtype or whole.dtype
     config.tie_word_embeddings |= getattr(whole, "tie_word_embeddings", False)
     _refuse_ropes(path, config, family)
@@ -92,7 +93,7 @@ def _describe(path: Path, raw: dict[str, Any], context_length: int | None) -> Mo
 
 
 def _family(path: Path, text: dict[str, Any]) -> Family:
-    name = text.get("model_type")
+    name = str(text.get("model_type"))
     if name not in FAMILIES:
         raise NotImplementedHere(f"{path}: model_type is {name!r}, which has no kernels here")
     family = FAMILIES[name]

@@ -57,13 +57,15 @@ def find_tokenizer(
     """The folder of the option `tokenizer`, if that is set."""
     if not (name := options.tokenizer):
         return None
-    if folder := _local_folder(name, "the tokenizer's files"):
-        return folder
     # Another repository would not have the model's revision.
-    download = HubDownload(
-        name, options.revision if name == model else None, report, TOKENIZER_FILES
-    )
-    _add_stand_ins(download)
+    revision = options.revision if name == model else None
+    try:
+        if folder := _local_folder(name, "the tokenizer's files"):
+            return folder
+        download = HubDownload(name, revision, report, TOKENIZER_FILES)
+        _add_stand_ins(download)
+    except LoadError as error:
+        raise LoadError(f"the tokenizer {error}") from error
     return download.folder
 
 

@@ -33,7 +33,7 @@ class HubDownload:
         report: Callable[[Progress], None],
         patterns: Sequence[str],
     ) -> None:
-        self._name, self._report = name, report
+        self._name, self._report, self._patterns = name, report, patterns
         self._received = 0
         self.folder = self._download(revision, patterns)
 
@@ -41,9 +41,11 @@ class HubDownload:
         """Optional files are done without if the Hub cannot be reached."""
         if not (missing := [name for name in names if not (self.folder / name).exists()]):
             return
+        # With the earlier patterns, since the client warns the user if none matches a file.
+        patterns = [*self._patterns, *map(glob.escape, missing)]
         try:
             # The folder is named for its commit, and the branch may have moved since.
-            self._download(self.folder.name, [glob.escape(name) for name in missing])
+            self._download(self.folder.name, patterns)
         except LoadError as error:
             if not isinstance(error.__cause__, LocalEntryNotFoundError):
                 raise

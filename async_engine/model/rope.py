@@ -27,7 +27,7 @@ def context_lengths(config: Any) -> tuple[int, int]:
     """The context that a model gets by default, and the longest that it may be given."""
     default = longest = config.max_position_embeddings
     for rope in parameters_by_layer_type(config).values():
-        original = rope.get("original_max_position_embeddings")
+        original: Any = rope.get("original_max_position_embeddings")
         if rope["rope_type"] == "yarn" and rope.get("factor"):
             default = longest = max(longest, int(rope["factor"] * original))
         elif rope["rope_type"] == "longrope":

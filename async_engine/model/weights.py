@@ -18,7 +18,7 @@ Placed = TypeVar("Placed")
 Placed_co = TypeVar("Placed_co", covariant=True)
 
 # A matrix is read in slabs, so that no large part of a model is ever in memory twice. They grow
-# with the model, since each read opens its file again.
+# with the model, since a read may have to map its file again.
 _SLABS_IN_A_MODEL = 512
 _FEWEST_IN_A_SLAB = 1 << 18
 SLAB_UNIT = 32

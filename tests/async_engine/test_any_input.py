@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -181,6 +182,7 @@ async def test_a_change_after_the_check_is_refused_or_has_no_effect(engine):
 @pytest.mark.parametrize("name", names(EngineOptions))
 async def test_any_value_of_an_option(tiny_llama, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)  # A trace is written where its value says.
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # Any text could name a tokenizer.
     options = {"device": "cpu", "load_format": "dummy", "threads": 1, "kv_cache_bytes": 1 << 20}
     refusals = []
     # Hundreds of threads that spin are valid, and only slow.

@@ -13,7 +13,7 @@ import pytest
 
 from headrace import AsyncEngine, EngineError, GenerationError, LoadError, SamplingParams
 from headrace.backends import choose, host, reference
-from headrace.backends.cpu import packing, recorder
+from headrace.backends.cpu import buffers, packing
 from headrace.backends.cuda import gpu
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config
@@ -114,7 +114,7 @@ async def test_memory_that_the_system_refuses_is_explained(tiny_llama, monkeypat
     def refuse(*_):
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
-    monkeypatch.setattr(recorder, "untouched_zeros", refuse)
+    monkeypatch.setattr(buffers, "untouched_zeros", refuse)
     with pytest.raises(LoadError, match=r"^memory ran out .* lower max_running"):
         await AsyncEngine(tiny_llama, device="cpu").__aenter__()
 
@@ -154,8 +154,8 @@ async def test_closing_gives_back_weights_and_kv_without_the_collector(
         monkeypatch.setattr(owner, name, call)
 
     watch(packing.mmap, "mmap", lambda mapped: [mapped])
-    watch(reference, "load_weights", lambda weights: [weights.head.weight])
-    watch(reference, "TorchOps", lambda ops: [ops._kv])
+    watch(reference, "load_weights", lambda weights: [m.weight for m in weights.matrices.values()])
+    watch(reference, "TorchOps", lambda ops: ops._memory.kv.values())
     engine = AsyncEngine(tiny_llama, device=device, threads=1)
     gc.disable()
     try:

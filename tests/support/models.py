@@ -97,6 +97,7 @@ FAMILY_SETTINGS = {
         "layer_types": ["conv", "full_attention", "conv"],
         "block_multiple_of": 8,
         "conv_bias": True,
+        "norm_eps": 0.1,
     },
 }
 

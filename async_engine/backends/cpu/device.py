@@ -31,7 +31,7 @@ class CpuDevice:
     ) -> None:
         if options.dtype not in ("auto", "bfloat16"):
             raise NotImplementedHere(
-                f"dtype is {options.dtype}: on a CPU that needs the reference device"
+                f"dtype is {options.dtype}, which on a CPU only the reference device implements"
             )
         instruction_set = instruction_set or native.best_instruction_set()
         threads = options.threads or usable_cores()

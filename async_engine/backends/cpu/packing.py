@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from headrace.model.stored import Matrix
 from headrace.model.weights import Slab
@@ -43,7 +42,7 @@ class Packer:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def vector(self, values: Tensor) -> Tensor:
-        return functional.pad(values, (0, -values.shape[-1] % BAND)).contiguous()
+        return _padded(values, -1, BAND).contiguous()
 
     def matrix(self, matrix: Matrix, slabs: Iterable[Slab], bias: Tensor | None) -> PackedMatrix:
         int8, halves = self._int8 and matrix.quantizable, matrix.rows // matrix.outputs
@@ -56,7 +55,7 @@ class Packer:
         scales = torch.empty(matrix.experts, rows, dtype=torch.float32) if int8 else None
         for expert, first_output, slab in slabs:
             weight, first = _banded(slab.to(torch.bfloat16)), halves * first_output
-            weight = functional.pad(weight, (0, inputs - matrix.inputs)).contiguous()
+            weight = _padded(weight, 1, inputs_per_word).contiguous()
             if scales is not None:
                 weight, scales[expert, first : first + len(weight)] = quantize(weight)
                 weight = weight.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1)
@@ -84,6 +83,11 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 def _banded(halves: Tensor) -> Tensor:
     """Whole bands of rows. Gates and values alternate by panel, so that one band holds both."""
     share = BAND // len(halves)
-    padding = (0, 0) * (halves.ndim - 2) + (0, -halves.shape[1] % share)
-    runs = torch.unflatten(functional.pad(halves, padding), 1, (-1, share))
+    runs = torch.unflatten(_padded(halves, 1, share), 1, (-1, share))
     return runs.transpose(0, 1).flatten(0, 2)
+
+
+def _padded(values: Tensor, dim: int, unit: int) -> Tensor:
+    shape = list(values.shape)
+    shape[dim] = -shape[dim] % unit
+    return torch.cat((values, values.new_zeros(shape)), dim) if shape[dim] else values

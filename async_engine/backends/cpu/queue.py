@@ -63,7 +63,12 @@ class NativeQueue:
             tokens += span.token_ids
             blocks += span.blocks
         self._library.headrace_forward(
-            self._handle, *map(array, (tokens, spans, blocks, step.logit_tokens, step.saves))
+            self._handle,
+            array(tokens),
+            array(spans),
+            array(blocks),
+            array(step.logit_tokens),
+            array(step.saves),
         )
 
     def set_up(self, setup: SlotSetup) -> None:

@@ -56,7 +56,7 @@ class CudaRunner:
         room = state_room(options, state_bytes(model), gpu.free_bytes(), DEFAULT_MAX_RUNNING)
         slots, step_tokens = room.slots, options.step_tokens or DEFAULT_STEP_TOKENS
         self.capacity = Capacity(1, slots, step_tokens, room.snapshots)
-        with _on_out_of_memory("the recurrent states: lower max_running"):
+        with _on_out_of_memory("the recurrent states: lower max_running or state_cache_bytes"):
             memory = allocate(model, self.capacity, dtype, device)
 
         attentions = {a: PagedAttention(a, dtype, gpu.processors) for a in model.parts(Attention)}

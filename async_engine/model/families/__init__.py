@@ -13,8 +13,9 @@ from headrace.model.families import (
     qwen3_5,
     smollm3,
 )
+from headrace.model.families.parts import Family
 
-FAMILIES = {
+FAMILIES: dict[str, Family] = {
     name: family
     for module in (
         *(llama, mistral, qwen, qwen3_5, gemma, gemma4),

@@ -9,6 +9,8 @@ from headrace.model.stored import linear, taps, vector
 
 
 def describe(parts: Parts) -> Model:
+    parts.epsilon = parts.config.norm_eps
+
     def layer(index: int) -> Layer:
         at = f"model.layers.{index}"
         return Layer(

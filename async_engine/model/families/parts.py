@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -43,14 +43,11 @@ class Parts:
         """transformers' config of the text model, with its defaults filled in."""
         self.hidden: int = config.hidden_size
         self.indexes = range(config.num_hidden_layers)
+        self.epsilon: float = getattr(config, "rms_norm_eps", 0.0)
         self.norm_offset = 0.0
         """Some families store a norm's weights less 1."""
         self._context_length = context_length
-        self._make_rope = cache(lambda *key: make_rope(config, *key, context_length))
-
-    @property
-    def epsilon(self) -> float:
-        return float(getattr(self.config, "norm_eps", None) or self.config.rms_norm_eps)
+        self._make_rope = cache(partial(make_rope, config, context_length=context_length))
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         return Norm(vector(f"{module}.weight", size or self.hidden, self.norm_offset), self.epsilon)

@@ -1,9 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.backends.torch_memory import TorchPlacer
 from headrace.errors import LoadError
+from headrace.model import checkpoint
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config
 from headrace.model.weights import load_weights
@@ -99,3 +102,12 @@ def test_tensor_that_does_not_fit_the_config_is_named(tmp_path, whole, changes, 
 def test_stored_rotary_frequencies_are_passed_over(tmp_path, whole):
     rewrite(whole, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
     assert load(tmp_path)[-1].done == whole.stat().st_size
+
+
+def test_header_of_many_experts_is_not_parsed_for_each_of_them(tmp_path):
+    model = random_model("qwen3_moe", num_experts=200, moe_intermediate_size=2)
+    model.save_pretrained(tmp_path)
+    assert len(load_file(tmp_path / "model.safetensors")) > 1200
+    with mock.patch.object(checkpoint, "safe_open", wraps=checkpoint.safe_open) as opened:
+        load(tmp_path)
+    assert opened.call_count < 150

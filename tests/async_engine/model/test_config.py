@@ -64,6 +64,8 @@ def test_keys_that_change_no_output_are_let_through(read):
         "quantization_config": None,
         "transformers.js_config": {"kv_cache_dtype": {"fp16": "float16"}},
         "unsloth_fixed": True,
+        "norm_eps": 0.5,
+        "text_config": {"hidden_size": 8},
         "use_cache": False,
     }
     assert repr(read(**harmless)) == repr(read())
@@ -150,6 +152,15 @@ def test_context_length_may_only_shorten_the_context(read):
         ({"model_type": "olmo2"}, "model_type is 'olmo2'"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlavaForConditionalGeneration"]}, "LlavaForConditionalGeneration"),
+        (
+            {
+                "model_type": "mistral",
+                "layer_types": ["full_attention"] * 3,
+                "auto_map": {"a": "b"},
+            },
+            "auto_map",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),

@@ -145,6 +145,12 @@ def test_download_takes_every_template_and_the_shards_that_the_index_names(hub):
     assert done[-1] == reports[-1].total > 10_000
 
 
+def test_repository_without_the_optional_files_gives_no_warning(hub, caplog):
+    hub.repository = SHARDED
+    assert contents(find("acme/tiny")) == SHARDED
+    assert not [record for record in caplog.records if "matched" in record.getMessage()]
+
+
 def test_cache_that_transformers_filled_will_do_offline(hub, monkeypatch):
     hub.repository = MULTIMODAL
     # It asks for the files that it reads, and the client notes which others there are.

@@ -96,7 +96,10 @@ def test_llama_launches_no_kernel_that_only_other_families_need(monkeypatch):
 
 
 def test_slots_and_snapshots_follow_the_room_for_states(monkeypatch):
-    model, asked = described("lfm2", num_hidden_layers=1, layer_types=["conv"]), []
+    model, asked = (
+        described("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"]),
+        [],
+    )
 
     def state_room(options, state_bytes, available, default_slots):
         asked.append((state_bytes, default_slots))
