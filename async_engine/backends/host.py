@@ -34,10 +34,10 @@ def host_capacity(
     )
 
 
-def check_weights_fit(parameters: int, bytes_each: int, shrink: str = "quantization int8") -> None:
+def check_weights_fit(needed: int, shrink: str | None) -> None:
     """Ask before loading: the kernel kills a process that runs out, and says nothing."""
-    if (needed := parameters * bytes_each) > (available := available_memory()):
-        smaller = "a smaller model" if bytes_each == 1 else f"{shrink} or a smaller model"
+    if needed > (available := available_memory()):
+        smaller = f"{shrink} or a smaller model" if shrink else "a smaller model"
         raise LoadError(
             f"the weights need {needed / 1e6:,.0f} MB of memory and {available / 1e6:,.0f} MB is "
             f"available: free some, raise the container's limit, or use {smaller}"

@@ -28,7 +28,7 @@ class ReferenceRunner:
         dtype: torch.dtype = getattr(torch, name)
         self.description = f"reference (plain torch, {name})"
         self._model = model
-        check_weights_fit(model.parameters, dtype.itemsize)
+        check_weights_fit(model.parameters * dtype.itemsize, "device cpu")
         cpu = torch.device("cpu")
         self._weights = load_weights(model, source, TorchPlacer(dtype, cpu))
         self.capacity = host_capacity(

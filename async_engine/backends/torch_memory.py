@@ -10,8 +10,8 @@ from torch import Tensor
 
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.model.description import KvCache, Model, Recurrence
-from headrace.model.stored import Matrix
-from headrace.model.weights import Slab
+from headrace.model.pieces import Piece, Slab
+from headrace.model.quantized import Quantized
 from headrace.scheduling.scheduler import Capacity
 
 
@@ -31,10 +31,14 @@ class TorchPlacer:
         # Always float32: a half type would round away much of a weight that is stored less 1.
         return values.to(self.device)
 
-    def matrix(self, matrix: Matrix, slabs: Iterable[Slab], bias: Tensor | None) -> Linear:
-        shape = matrix.experts, matrix.rows, matrix.inputs
+    def piece(self, piece: Piece, slabs: Iterable[Slab], bias: Tensor | None) -> Linear:
+        """Quantized weights are widened."""
+        matrix = piece.matrix
+        shape = matrix.experts, piece.rows, matrix.inputs
         weight = torch.empty(shape, dtype=self.dtype, device=self.device)
         for expert, first, rows in slabs:
+            if isinstance(rows, Quantized):
+                rows = rows.values(None if piece.orders is None else piece.orders[expert])
             halves = weight[expert].view(len(rows), -1, matrix.inputs)
             halves[:, first : first + rows.shape[1]] = rows
         return Linear(weight, None if bias is None else bias.to(self.device, self.dtype))

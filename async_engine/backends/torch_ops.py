@@ -40,7 +40,8 @@ class TorchOps:
         self._places = [_places(span) for span in step.spans]
 
     def embed(self, table: Matrix, scale: float) -> Tensor:
-        return self._matrices[table].weight[0, self._tokens] * scale
+        (piece,) = self._matrices[table]
+        return piece.weight[0, self._tokens] * scale
 
     def rotations(self, rope: Rope) -> Tensor:
         frequencies = torch.tensor(rope.frequencies, dtype=torch.float32)
@@ -65,8 +66,11 @@ class TorchOps:
         x.copy_(_softcapped(x.float(), cap))
 
     def linear(self, x: Tensor, matrix: Matrix, expert: int = 0) -> Tensor:
-        weight, bias = self._matrices[matrix]
-        return functional.linear(x, weight[expert], None if bias is None else bias[expert])
+        products = [
+            functional.linear(x, weight[expert], None if bias is None else bias[expert])
+            for weight, bias in self._matrices[matrix]
+        ]
+        return torch.cat(products, dim=1)
 
     def gated_linear(
         self, x: Tensor, matrix: Matrix, activation: Activation, expert: int = 0

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from headrace.errors import LoadError
 from headrace.model.files import NotImplementedHere, read_json
+from headrace.model.quantized import Encoded
+from headrace.model.stored import Stored
 from headrace.results import Progress
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -24,8 +26,19 @@ class TensorSource(Protocol):
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor may be read many times, for a few rows each."""
 
+    def encoded(self, name: str, *shape: int) -> Encoded | None:
+        """Asked of each matrix, perhaps twice, and cheap. With None, the matrix is `read`.
+
+        `shape` ends in outputs and then inputs, also where the plain tensor is transposed.
+        """
+
     def finish(self, unused: tuple[str, ...]) -> None:
         """Called once the model has read all that it needs. `unused` is `Model.unused`."""
+
+
+def read_part(source: TensorSource, stored: Stored) -> Tensor:
+    part = source.read(stored.name, *stored.shape)[stored.part]
+    return part.mT if stored.transposed else part
 
 
 class Checkpoint:
@@ -65,6 +78,9 @@ class Checkpoint:
             self._done += tensor.nbytes
             self._report(Progress("load", self._done, self._total))
         return tensor
+
+    def encoded(self, name: str, *shape: int) -> Encoded | None:
+        return None
 
     def finish(self, unused: tuple[str, ...]) -> None:
         self._mapped.clear()

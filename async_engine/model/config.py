@@ -51,7 +51,11 @@ _OTHER_MODALITIES = tuple(
 
 def read_config(folder: Path, context_length: int | None = None) -> Model:
     path = folder / "config.json"
-    raw = read_json(path)
+    return describe(path, read_json(path), context_length)
+
+
+def describe(path: Path, raw: dict[str, Any], context_length: int | None) -> Model:
+    """`raw` has the settings of a config.json, and `path` is the file that errors name."""
     try:
         return _describe(path, raw, context_length)
     except LoadError:

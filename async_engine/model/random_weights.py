@@ -28,5 +28,8 @@ class RandomWeights:
             self._drawn[name] = noise.as_strided((rows, columns), (_ROW_SHIFT, 1)).view(shape)
         return self._drawn[name]
 
+    def encoded(self, name: str, *shape: int) -> None:
+        return None
+
     def finish(self, unused: tuple[str, ...]) -> None:
         self._drawn.clear()

@@ -1,17 +1,16 @@
 """Reads the weights that a description names, and has a back end place them."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from headrace.model.checkpoint import TensorSource
+from headrace.model.checkpoint import TensorSource, read_part
 from headrace.model.description import Model
+from headrace.model.pieces import MatrixReader, Piece, Slab
+from headrace.model.quantized import Quantized
 from headrace.model.stored import Matrix, Stored, Vector
 
 Placed = TypeVar("Placed")
@@ -21,15 +20,6 @@ Placed_co = TypeVar("Placed_co", covariant=True)
 # with the model, since a read may have to map its file again.
 _SLABS_IN_A_MODEL = 512
 _FEWEST_IN_A_SLAB = 1 << 18
-SLAB_UNIT = 32
-"""A slab starts at a multiple of so many outputs."""
-
-
-class Slab(NamedTuple):
-    expert: int
-    first_output: int
-    rows: Tensor
-    """[1, output, input], or for a gated matrix [gates or values, output, input]."""
 
 
 class Placer(Protocol[Placed_co]):
@@ -37,59 +27,62 @@ class Placer(Protocol[Placed_co]):
 
     def vector(self, values: Tensor) -> Tensor: ...
 
-    def matrix(self, matrix: Matrix, slabs: Iterable[Slab], bias: Tensor | None) -> Placed_co:
-        """`bias` is [expert, row]."""
+    def piece(self, piece: Piece, slabs: Iterable[Slab], bias: Tensor | None) -> Placed_co:
+        """`bias` is [expert, row of the piece]."""
 
 
 @dataclass(frozen=True, slots=True)
 class Weights(Generic[Placed]):
-    matrices: dict[Matrix, Placed]
+    matrices: dict[Matrix, tuple[Placed, ...]]
+    """Each one's pieces, in the order of their rows."""
     vectors: dict[Vector, Tensor]
 
 
-def load_weights(model: Model, source: TensorSource, placer: Placer[Placed]) -> Weights[Placed]:
-    slabs = partial(_slabs, source, max(_FEWEST_IN_A_SLAB, model.parameters // _SLABS_IN_A_MODEL))
+def weight_bytes(model: Model, source: TensorSource, plain_bytes: int, int8: bool = False) -> int:
+    """What the matrices will take, on a back end that keeps quantized ones as they are."""
+    return sum(
+        piece.size_in_bytes(plain_bytes)
+        for matrix in model.parts(Matrix)
+        if not (matrix is model.head and model.tied)
+        for piece in MatrixReader(matrix, source, int8).pieces
+    )
 
-    def head_is_the_embedding() -> bool:
-        # As in transformers, a stored head outranks the config's word that the head is tied.
-        if model.tied and model.head.parts[0].name not in source:
-            return True
-        pairs = zip(slabs(model.head), slabs(model.embedding), strict=True)
-        return all(torch.equal(head.rows, table.rows) for head, table in pairs)
 
-    matrices: dict[Matrix, Placed] = {}
+def load_weights(
+    model: Model, source: TensorSource, placer: Placer[Placed], int8: bool = False
+) -> Weights[Placed]:
+    """With `int8`, matrices that the file holds as floats are quantized."""
+    slab_size = max(_FEWEST_IN_A_SLAB, model.parameters // _SLABS_IN_A_MODEL)
+
+    def placed(matrix: Matrix) -> Iterable[Placed]:
+        reader = MatrixReader(matrix, source, int8)
+        bias = _joined(source, matrix.bias).view(matrix.experts, -1) if matrix.bias else None
+        for piece in reader.pieces:
+            own = None if bias is None else bias.narrow(1, piece.first_row, piece.rows)
+            yield placer.piece(piece, reader.slabs(piece, slab_size), own)
+
+    matrices: dict[Matrix, tuple[Placed, ...]] = {}
     for matrix in model.parts(Matrix):
-        if matrix is model.head and head_is_the_embedding():
-            matrices[matrix] = matrices[model.embedding]
-        else:
-            bias = _joined(source, matrix.bias).view(matrix.experts, -1) if matrix.bias else None
-            matrices[matrix] = placer.matrix(matrix, slabs(matrix), bias)
+        is_shared = matrix is model.head and _head_is_the_embedding(model, source, slab_size)
+        matrices[matrix] = matrices[model.embedding] if is_shared else tuple(placed(matrix))
     vectors = {vector: placer.vector(_values(source, vector)) for vector in model.parts(Vector)}
     source.finish(model.unused)
     return Weights(matrices, vectors)
 
 
-def _slabs(source: TensorSource, size: int, matrix: Matrix) -> Iterator[Slab]:
-    parts, others = matrix.parts, matrix.other_parts
-    if others and parts[0].name not in source and others[0].name in source:
-        parts = others
-    starts = list(accumulate((part.size // matrix.inputs for part in parts), initial=0))
+def _head_is_the_embedding(model: Model, source: TensorSource, slab_size: int) -> bool:
+    # As in transformers, a stored head outranks the config's word that the head is tied.
+    if model.tied and model.head.parts[0].name not in source:
+        return True
 
-    def rows(first: int, count: int) -> Iterator[Tensor]:
-        while count:
-            index = bisect_right(starts, first) - 1
-            piece = _read(source, parts[index]).flatten(0, -2)[first - starts[index] :][:count]
-            first, count = first + len(piece), count - len(piece)
-            yield piece
+    def floats(matrix: Matrix) -> Iterable[Tensor]:
+        reader = MatrixReader(matrix, source, int8=False)
+        (piece,) = reader.pieces
+        order = None if piece.orders is None else piece.orders[0]
+        for _, _, rows in reader.slabs(piece, slab_size):
+            yield rows.values(order) if isinstance(rows, Quantized) else rows
 
-    step = max(1, size // matrix.inputs // SLAB_UNIT) * SLAB_UNIT
-    for expert in range(matrix.experts):
-        halves = range(expert * matrix.rows, (expert + 1) * matrix.rows, matrix.outputs)
-        for first in range(0, matrix.outputs, step):
-            count = min(step, matrix.outputs - first)
-            pieces = [piece for half in halves for piece in rows(half + first, count)]
-            joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-            yield Slab(expert, first, joined.reshape(len(halves), count, -1))
+    return all(map(torch.equal, floats(model.head), floats(model.embedding)))
 
 
 def _values(source: TensorSource, vector: Vector) -> Tensor:
@@ -99,9 +92,4 @@ def _values(source: TensorSource, vector: Vector) -> Tensor:
 
 
 def _joined(source: TensorSource, parts: Iterable[Stored]) -> Tensor:
-    return torch.cat([_read(source, part).float().flatten() for part in parts])
-
-
-def _read(source: TensorSource, stored: Stored) -> Tensor:
-    part = source.read(stored.name, *stored.shape)[stored.part]
-    return part.mT if stored.transposed else part
+    return torch.cat([read_part(source, part).float().flatten() for part in parts])

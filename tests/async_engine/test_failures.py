@@ -154,7 +154,9 @@ async def test_closing_gives_back_weights_and_kv_without_the_collector(
         monkeypatch.setattr(owner, name, call)
 
     watch(packing.mmap, "mmap", lambda mapped: [mapped])
-    watch(reference, "load_weights", lambda weights: [m.weight for m in weights.matrices.values()])
+    watch(
+        reference, "load_weights", lambda weights: [m.weight for (m,) in weights.matrices.values()]
+    )
     watch(reference, "TorchOps", lambda ops: ops._memory.kv.values())
     engine = AsyncEngine(tiny_llama, device=device, threads=1)
     gc.disable()

@@ -36,6 +36,9 @@ class RandomTensors:
             noise * (shape[-1] ** -0.5 if len(shape) > 1 and "bias" not in name else 0.3)
         ).bfloat16()
 
+    def encoded(self, name, *shape):
+        return None
+
     def finish(self, unused):
         pass
 

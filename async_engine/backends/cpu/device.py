@@ -38,7 +38,7 @@ class CpuDevice:
         traits = instruction_set, options.quantization, f"{threads} thread{'s' * (threads > 1)}"
         self.description = f"cpu ({', '.join(filter(None, traits))})"
 
-        check_weights_fit(model.parameters, 1 if options.quantization else 2)
+        check_weights_fit(model.parameters * (1 if options.quantization else 2), None)
         weights = load_weights(model, source, Packer(int8=options.quantization == "int8"))
         self.capacity = host_capacity(
             options, block_bytes(model), model.max_positions, state_bytes(model)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.model.stored import Matrix
-from headrace.model.weights import Slab
+from headrace.model.pieces import Piece, Slab
 
 PANEL = 16
 BAND = 2 * PANEL
@@ -44,7 +43,8 @@ class Packer:
     def vector(self, values: Tensor) -> Tensor:
         return _padded(values, -1, BAND).contiguous()
 
-    def matrix(self, matrix: Matrix, slabs: Iterable[Slab], bias: Tensor | None) -> PackedMatrix:
+    def piece(self, piece: Piece, slabs: Iterable[Slab], bias: Tensor | None) -> PackedMatrix:
+        matrix = piece.matrix
         int8, halves = self._int8 and matrix.quantizable, matrix.rows // matrix.outputs
         inputs_per_word, rows = 4 if int8 else 2, halves * round_up(matrix.outputs, BAND // halves)
         inputs = round_up(matrix.inputs, inputs_per_word)

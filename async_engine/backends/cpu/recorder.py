@@ -179,7 +179,7 @@ class Recorder:
         )
 
     def _matrix(self, matrix: Matrix) -> MatrixFields:
-        return MatrixFields(*map(_address, self._weights.matrices[matrix]))
+        return MatrixFields(*map(_address, self._weights.matrices[matrix][0]))
 
     def _norm(self, norm: Norm | None) -> NormFields:
         if not norm:

@@ -99,7 +99,7 @@ def _load(config: HfConfig, dtype: torch.dtype) -> Any:
             shell = AutoModelForCausalLM.from_config(config.whole, trust_remote_code=False)
     except Exception as error:
         raise config.refusal("transformers cannot build it", error) from error
-    check_weights_fit(shell.num_parameters(), dtype.itemsize, "dtype bfloat16")
+    check_weights_fit(shell.num_parameters() * dtype.itemsize, "dtype bfloat16")
     try:
         with in_plain_utf8(config.folder, (*CONFIG_FILES, INDEX_FILE)) as folder:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
