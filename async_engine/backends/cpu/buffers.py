@@ -1,8 +1,9 @@
 """Gives memory to the values of a recorded program. Two share it only if one is dead by then."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +22,22 @@ class Value:
 
     @property
     def stride(self) -> int:
-        # The extra panel keeps rows from all falling into the same cache sets.
-        return round_up(self.width, BAND) + PANEL
+        # A matrix's last piece may write a band past the width. The extra panel keeps rows from
+        # all falling into the same cache sets.
+        return round_up(self.width, BAND) + BAND + PANEL
 
-    def buffer(self, memory: Tensor) -> Buffer:
-        return Buffer(memory.data_ptr(), self.width, self.stride)
+    def columns(self, first: int = 0, count: int = 0) -> "Columns":
+        return Columns(self, first, count or self.width)
+
+
+class Columns(NamedTuple):
+    value: Value
+    first: int
+    width: int
+
+    def buffer(self, memory: Mapping[Value, Tensor]) -> Buffer:
+        start = memory[self.value].data_ptr() + self.first * torch.float32.itemsize
+        return Buffer(start, self.width, self.value.stride)
 
 
 def assign_memory(uses: Sequence[Sequence[Value]], tokens: int) -> dict[Value, Tensor]:

@@ -1,6 +1,7 @@
 """The CPU device: packed weights, a recorded program and the queue that replays it."""
 
 import anyio
+import torch
 
 from headrace.backends.cpu import library as native
 from headrace.backends.cpu.memory import NativeMemory, block_bytes, state_bytes
@@ -14,7 +15,7 @@ from headrace.model.checkpoint import TensorSource
 from headrace.model.decoder import forward
 from headrace.model.description import Model
 from headrace.model.files import NotImplementedHere
-from headrace.model.weights import load_weights
+from headrace.model.weights import load_weights, weight_bytes
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Masks, Samples
 from headrace.scheduling.step import Step
@@ -38,8 +39,11 @@ class CpuDevice:
         traits = instruction_set, options.quantization, f"{threads} thread{'s' * (threads > 1)}"
         self.description = f"cpu ({', '.join(filter(None, traits))})"
 
-        check_weights_fit(model.parameters * (1 if options.quantization else 2), None)
-        weights = load_weights(model, source, Packer(int8=options.quantization == "int8"))
+        int8 = options.quantization == "int8"
+        needed = weight_bytes(model, source, torch.bfloat16.itemsize, int8)
+        is_plain = needed >= model.parameters * torch.bfloat16.itemsize
+        check_weights_fit(needed, "quantization int8" if is_plain else None)
+        weights = load_weights(model, source, Packer(), int8)
         self.capacity = host_capacity(
             options, block_bytes(model), model.max_positions, state_bytes(model)
         )

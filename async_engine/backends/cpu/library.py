@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from headrace.backends.cpu.program import Buffer, fields
 
-INSTRUCTION_SETS = ("avx512-bf16", "avx2", "portable")
+INSTRUCTION_SETS = ("avx512-bf16", "avx512-vnni", "avx512", "avx2", "portable")
 """Fastest first."""
 
 

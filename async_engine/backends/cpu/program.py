@@ -1,7 +1,7 @@
 """The structures of native/program.h, in which the forward pass is written down."""
 
 import enum
-from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from ctypes import Structure, c_float, c_int32, c_int64, c_uint8, c_void_p
 from typing import Any
 
 
@@ -27,6 +27,17 @@ class OpKind(enum.IntEnum):
     KEEP_LOGIT_ROWS = enum.auto()
 
 
+class Form(enum.IntEnum):
+    BF16 = 0
+    FOUR_BITS = enum.auto()
+    FIVE_BITS = enum.auto()
+    SIX_BITS = enum.auto()
+    EIGHT_BITS = enum.auto()
+    NARROW_TABLE = enum.auto()
+    WIDE_TABLE = enum.auto()
+    FLOAT8 = enum.auto()
+
+
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
@@ -35,8 +46,17 @@ class Buffer(Structure):
     _fields_ = (("data", c_void_p), *fields(c_int32, "width stride"))
 
 
+class LevelFields(Structure):
+    _fields_ = (*fields(c_int32, "type block group first_factor first_step"),)
+
+
 class MatrixFields(Structure):
-    _fields_ = (*fields(c_void_p, "words scales bias"),)
+    _fields_ = (
+        *fields(c_void_p, "words bias orders"),
+        *fields(c_int32, "form depth zero"),
+        *fields(LevelFields, "scale offset"),
+        ("table", c_uint8 * 16),
+    )
 
 
 class NormFields(Structure):
@@ -74,7 +94,7 @@ class DeltaRuleFields(Structure):
 
 class Op(Structure):
     _fields_ = (
-        *fields(c_int32, "kind logit_rows_only rows_per_token group"),
+        *fields(c_int32, "kind logit_rows_only rows_per_token gathers group"),
         *fields(Buffer, "input extra output"),
         ("matrix", MatrixFields),
         ("norm", NormFields),

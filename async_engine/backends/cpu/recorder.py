@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.backends.cpu.buffers import Value, assign_memory
+from headrace.backends.cpu.buffers import Columns, Value, assign_memory
 from headrace.backends.cpu.memory import NativeMemory
-from headrace.backends.cpu.packing import PackedMatrix
+from headrace.backends.cpu.packing import PackedPiece
 from headrace.backends.cpu.program import (
     AttentionFields,
     Buffer,
     ConvolutionFields,
     DeltaRuleFields,
-    MatrixFields,
+    Form,
     NormFields,
     Op,
     OpKind,
@@ -33,27 +33,28 @@ from headrace.model.weights import Weights
 
 
 class Recorder:
-    def __init__(self, weights: Weights[PackedMatrix], memory: NativeMemory) -> None:
+    def __init__(self, weights: Weights[PackedPiece], memory: NativeMemory) -> None:
         self.owned: list[object] = [weights, memory]
         """Everything that the program points to."""
         self._weights = weights
         self._memory = memory
         self._ops: list[Op] = []
-        self._operands: list[dict[str, Value]] = []
+        self._operands: list[dict[str, Columns]] = []
         self._logit_rows_only = False
 
     def finish(self, logits: Value, tokens: int) -> tuple[list[Op], Buffer]:
         """The program for steps of up to so many tokens, and where it leaves the logits."""
-        uses = [list(operands.values()) for operands in self._operands]
+        uses = [[columns.value for columns in operands.values()] for operands in self._operands]
         memory = assign_memory([*uses, [logits]], tokens)
         self.owned.append(memory)
         for op, operands in zip(self._ops, self._operands, strict=True):
-            for name, value in operands.items():
-                setattr(op, name, value.buffer(memory[value]))
-        return self._ops, logits.buffer(memory[logits])
+            for name, columns in operands.items():
+                setattr(op, name, columns.buffer(memory))
+        return self._ops, logits.columns().buffer(memory)
 
     def embed(self, table: Matrix, scale: float) -> Value:
-        return self._record(OpKind.EMBED, table.inputs, matrix=self._matrix(table), scalar=scale)
+        (packed,) = self._weights.matrices[table]
+        return self._record(OpKind.EMBED, table.inputs, matrix=packed.fields, scalar=scale)
 
     def rotations(self, rope: Rope) -> Value:
         frequencies = torch.tensor(rope.frequencies, dtype=torch.float32)
@@ -87,7 +88,13 @@ class Recorder:
 
     def gate(self, gates: Value, values: Value, group: int, activation: Activation) -> Value:
         return self._record(
-            OpKind.GATE, gates.width, input=gates, extra=values, activation=activation, group=group
+            OpKind.GATE,
+            gates.width,
+            gates.rows_per_token,
+            input=gates,
+            extra=values,
+            activation=activation,
+            group=group,
         )
 
     def experts(self, x: Value, router_logits: Value, experts: Experts) -> Value:
@@ -143,29 +150,35 @@ class Recorder:
         activation: Activation | None = None,
         routing: tuple[int, int, bool] | None = None,
     ) -> Value:
-        packed = self._matrix(matrix)
-        if packed.scales:
-            x = self._record(OpKind.QUANTIZE, x.width, x.rows_per_token, input=x)
-        return self._record(
-            OpKind.GATED_LINEAR if activation else OpKind.LINEAR,
-            matrix.outputs,
-            routing[1] if routing else 1,
-            input=x,
-            matrix=packed,
-            activation=activation,
-            routing=routing,
-        )
+        pieces, rows = self._weights.matrices[matrix], routing[1] if routing else 1
+        is_fused = pieces[0].piece.gated
+        kind = OpKind.GATED_LINEAR if is_fused else OpKind.LINEAR
+        halves = 2 if matrix.gated and not is_fused else 1
+        outputs = [Value(kind, matrix.outputs, rows) for _ in range(halves)]
+        for piece, fields, _ in pieces:
+            shared: dict[str, Any] = {"matrix": fields, "routing": routing}
+            shared["gathers"] = bool(routing) and matrix.gated
+            inputs = x
+            if fields.form not in (Form.BF16, Form.FLOAT8):
+                inputs = self._record(OpKind.QUANTIZE, x.width, rows, input=x, **shared)
+            half, first = divmod(piece.first_row, matrix.outputs)
+            output = outputs[half].columns(first, piece.outputs)
+            self._append(kind, rows, input=inputs, output=output, activation=activation, **shared)
+        if activation and not is_fused:
+            return self.gate(outputs[0], outputs[1], 0, activation)
+        return outputs[0]
 
     def _record(self, kind: OpKind, width: int, rows_per_token: int = 1, **fields: Any) -> Value:
         output = Value(kind, width, rows_per_token)
-        self._append(kind, output=output, rows_per_token=rows_per_token, **fields)
+        self._append(kind, rows_per_token, output=output, **fields)
         return output
 
-    def _append(self, kind: OpKind, **fields: Any) -> None:
-        operands = {name: value for name, value in fields.items() if isinstance(value, Value)}
+    def _append(self, kind: OpKind, rows_per_token: int = 1, **fields: Any) -> None:
+        fields = {n: v.columns() if isinstance(v, Value) else v for n, v in fields.items()}
+        operands = {name: value for name, value in fields.items() if isinstance(value, Columns)}
         settings = {n: v for n, v in fields.items() if v is not None and n not in operands}
         self._operands.append(operands)
-        self._ops.append(Op(kind, self._logit_rows_only, **settings))
+        self._ops.append(Op(kind, self._logit_rows_only, rows_per_token, **settings))
 
     def _attention(self, attention: Attention) -> AttentionFields:
         cache = attention.cache
@@ -177,9 +190,6 @@ class Recorder:
             *(attention.window, attention.stores, attention.gated, attention.growth_period),
             *(attention.scale, attention.softcap, attention.query_growth),
         )
-
-    def _matrix(self, matrix: Matrix) -> MatrixFields:
-        return MatrixFields(*map(_address, self._weights.matrices[matrix][0]))
 
     def _norm(self, norm: Norm | None) -> NormFields:
         if not norm:

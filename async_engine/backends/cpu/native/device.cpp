@@ -43,10 +43,13 @@ double now() {
 const Kernels* find_kernels(std::string_view name) {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16") &&
-                      __builtin_cpu_supports("avx512vnni");
-  if (name == "avx512-bf16" && avx2 && avx512) return &kAvx512Kernels;
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+  if (name == "avx512-bf16" && bf16) return &kAvx512Bf16Kernels;
+  if (name == "avx512-vnni" && vnni) return &kAvx512VnniKernels;
+  if (name == "avx512" && avx512) return &kAvx512Kernels;
   if (name == "avx2" && avx2) return &kAvx2Kernels;
 #endif
   if (name == "avx512-bf16-emulated") return &kEmulatedAvx512Kernels;

@@ -3,13 +3,20 @@
 
 #define VECTOR_LANES 16
 #include "vector.h"
+// This builds on the vector types.
+#include "any_cpu.h"
 
 namespace {
 
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+constexpr int kRegisters = 32;
+constexpr int kMaxRows = 8;
+constexpr int kMaxRowsOfWholeBand = 8;
 
-ALWAYS_INLINE Ints accumulate(Ints sums, Words weights, Words inputs) {
-  return sums + multiply_int16_pairs(weights, inputs);
+__attribute__((noinline)) Ints add_byte_products(Ints sums, Words weights, Words inputs) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sums += Ints(weights << shift >> 24) * (Ints(inputs << shift) >> 24);
+  }
+  return sums;
 }
 
 // A product of two bf16 numbers is exact in float. The instruction adds the upper one first.
@@ -20,6 +27,7 @@ ALWAYS_INLINE Floats accumulate(Floats sums, Words weights, Words inputs) {
 
 }  // namespace
 
+#include "bytes_fused.h"
 #include "pairs_bf16.h"
 // The kernels come last, as they are written over all of the above.
 #include "kernels.h"

@@ -11,7 +11,8 @@
 namespace {
 
 void run_op(const Op& op, Batch& batch, ThreadPool& pool) {
-  const int rows = op.logit_rows_only ? batch.logit_rows.size() : batch.tokens.size();
+  const int tokens = op.logit_rows_only ? batch.logit_rows.size() : batch.tokens.size();
+  const int rows = tokens * op.rows_per_token;
   if (rows == 0) return;
   const auto each_row = [&](const auto& body) { for_rows(rows, pool, body); };
   switch (op.kind) {
@@ -30,11 +31,10 @@ void run_op(const Op& op, Batch& batch, ThreadPool& pool) {
     case kSoftcap:
       return each_row([&](int row) { softcap(op, row); });
     case kQuantize:
-      return for_rows(rows * op.rows_per_token, pool, [&](int row) { quantize(op, row); });
+      return quantize(op, rows, batch.routes, pool);
     case kLinear:
-      return linear<false>(op, rows, batch.routes, pool);
     case kGatedLinear:
-      return linear<true>(op, rows, batch.routes, pool);
+      return linear(op, rows, batch.routes, pool);
     case kGate:
       return each_row([&](int row) { gate(op, row); });
     case kRoute:

@@ -2,115 +2,139 @@
 #pragma once
 
 #include "functions.h"
-#include "int8.h"
+#include "quantized_band.h"
 #include "tile.h"
 
 namespace {
 
 // A block of input rows stays in the level 2 cache while the weights stream past it.
 constexpr size_t kRowBlockBytes = 256 << 10;
+// With quantized weights, a block's sums stay in the level 1 cache.
+constexpr int kMostSummedRows = 16 * kMaxRows;
 
 // Neighbouring output rows that meet the same weights.
 struct RowBlock {
   int expert, first, count;
 };
 
-void add_row_blocks(RowBlock whole, size_t row_bytes, std::vector<RowBlock>& blocks) {
-  if (whole.count == 0) return;
-  const int most_rows = std::max<int>(kRowBlockBytes / row_bytes, 6 * kMaxRows);
-  const int wanted_blocks = (whole.count + most_rows - 1) / most_rows;
-  const int rows = round_up((whole.count + wanted_blocks - 1) / wanted_blocks, kMaxRows);
-  for (int done = 0; done < whole.count; done += rows) {
-    blocks.push_back({whole.expert, whole.first + done, std::min(rows, whole.count - done)});
-  }
-}
+// One band of weights and one block of rows.
+struct Task {
+  const Op& op;
+  RowBlock rows;
+  int column;
+  Band band;
+  Band next;  // This thread most likely takes that one too.
+  const float* bias;
+  const int32_t* sources;
 
-// `band` is counted through all experts.
-template <int kRows, class Product>
-__attribute__((noinline)) void multiply_band(const Op& op, const int (&rows)[kRows], size_t band,
-                                             int depth, float* outputs, size_t output_stride,
-                                             Lookahead& shared_ahead) {
-  using Input = typename Product::Input;
-  constexpr bool kScaled = std::is_same_v<Product, Int8Product>;
-  const Matrix& matrix = op.matrix;
-  const Input* inputs[kRows];
-  for (int r = 0; r < kRows; ++r) inputs[r] = reinterpret_cast<const Input*>(op.input.row(rows[r]));
-  Lookahead ahead = shared_ahead;
-  for (int panel = 0; panel < 2; panel += Tile<kRows>::kPanels) {
-    const size_t column = band * kBand + panel * kPanel;
-    const float* bias = matrix.bias ? matrix.bias + column : kZeros;
-    Tile<kRows, Product> tile;
-    tile.start_from(kScaled ? kZeros : bias, 0);
-    tile.add(inputs, matrix.words + column * depth, depth * kPanel, depth, ahead);
-    if constexpr (kScaled) {
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < tile.kVectors; ++v) {
-          const Floats scales = load<Floats>(matrix.scales + column + v * kLanes);
-          const Floats sums = __builtin_convertvector(tile.sums[r][v], Floats);
-          store(outputs + r * output_stride + panel * kPanel + v * kLanes,
-                sums * scales * row_scale(op.input, rows[r]) + load<Floats>(bias + v * kLanes));
-        }
-      }
-    } else {
-      tile.write_to(outputs + panel * kPanel, output_stride);
+  const Operand* input(int row) const {
+    return operand_row(op.input, sources ? sources[rows.first + row] : rows.first + row);
+  }
+
+  // A gated band is a panel of gates and the panel of values that they scale.
+  ALWAYS_INLINE void write(int row, const BandSums& sums) const {
+    if (op.kind == kLinear) {
+      std::memcpy(op.output.row(rows.first + row) + column, sums, sizeof sums);
+      return;
+    }
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const Floats gates = load<Floats>(sums + i), values = load<Floats>(sums + kPanel + i);
+      store_operands(operand_row(op.output, rows.first + row) + column + i,
+                     activate(op.activation, gates, values));
     }
   }
+};
+
+template <int kRows>
+__attribute__((noinline)) void multiply_tile(const Task& task, int first, Lookahead& shared_ahead) {
+  const Band& band = task.band;
+  const Operand* inputs[kRows];
+  for (int r = 0; r < kRows; ++r) inputs[r] = task.input(first + r);
+  alignas(64) BandSums sums[kRows];
+  Lookahead ahead = shared_ahead;
+  for (int panel = 0; panel < 2; panel += Tile<kRows>::kPanels) {
+    Tile<kRows> tile;
+    tile.start_from(task.bias + panel * kPanel, 0);
+    tile.add(inputs, band.words + panel * kPanel * band.depth, band.depth * kPanel, band.depth, ahead);
+    tile.write_to(sums[0] + panel * kPanel, kBand);
+  }
   shared_ahead = ahead;
+  for (int r = 0; r < kRows; ++r) task.write(first + r, sums[r]);
 }
 
-// A gated band is a panel of gates and the panel of values that they scale.
-ALWAYS_INLINE void gate_band(const Activation& activation, const float* band, Operand* outputs) {
-  for (int column = 0; column < kPanel; column += kLanes) {
-    const Floats gates = load<Floats>(band + column), values = load<Floats>(band + kPanel + column);
-    store_operands(outputs + column, activate(activation, gates, values));
-  }
-}
-
-template <bool kGated, class Product>
-void multiply(const Op& op, int rows, const Routes& routes, ThreadPool& pool) {
-  const int depth = (op.input.width + Product::kInputsPerWord - 1) / Product::kInputsPerWord;
-  const int outputs_per_band = kGated ? kPanel : kBand;
-  const size_t bands = (op.output.width + outputs_per_band - 1) / outputs_per_band;
-  const size_t row_bytes = op.input.width * sizeof(typename Product::Input);
-  std::vector<RowBlock> blocks;
-  if (!op.routing.experts) add_row_blocks({0, 0, rows}, row_bytes, blocks);
-  for (int expert = 0; expert < op.routing.experts; ++expert) {
-    const int first = routes.first_places[expert];
-    add_row_blocks({expert, first, routes.first_places[expert + 1] - first}, row_bytes, blocks);
-  }
-  // The experts' first product reads the tokens' own rows, and their second what the first wrote.
-  const int32_t* sources = kGated && op.routing.experts ? routes.rows.data() : nullptr;
-  const int tasks = blocks.size() * bands;
-  const auto band_of = [&](int task) { return blocks[task / bands].expert * bands + task % bands; };
-
-  pool.parallel_for(tasks, [&](int task, int) {
-    const RowBlock& block = blocks[task / bands];
-    const int column = task % bands * outputs_per_band;
-    // This thread most likely takes the next task too. The tiles share the fetching of its band.
-    const uint32_t* next = op.matrix.words + band_of(std::min(task + 1, tasks - 1)) * depth * kBand;
-    const size_t tiles = tile_count(block.count);
-    Lookahead ahead{reinterpret_cast<const char*>(next), (64 + tiles - 1) / tiles};
-
-    for_row_tiles(block.count, [&](auto height, int offset) {
-      constexpr int kRows = decltype(height)::value;
-      const int row = block.first + offset;
-      int input_rows[kRows];
-      for (int r = 0; r < kRows; ++r) input_rows[r] = sources ? sources[row + r] : row + r;
-      float ungated[kRows][kBand];
-      float* outputs = kGated ? ungated[0] : op.output.row(row) + column;
-      multiply_band<kRows, Product>(op, input_rows, band_of(task), depth, outputs,
-                                    kGated ? kBand : op.output.stride, ahead);
-      for (int r = 0; kGated && r < kRows; ++r) {
-        gate_band(op.activation, ungated[r], operand_row(op.output, row + r) + column);
-      }
-    });
+void multiply_bf16(const Task& task) {
+  // The tiles share the fetching of the next band.
+  const size_t tiles = tile_count(task.rows.count);
+  Lookahead ahead{reinterpret_cast<const char*>(task.next.words), (64 + tiles - 1) / tiles};
+  for_row_tiles(task.rows.count, [&](auto height, int first) {
+    multiply_tile<decltype(height)::value>(task, first, ahead);
   });
 }
 
-template <bool kGated>
+void multiply_quantized(const Task& task, int all_rows) {
+  const Matrix& matrix = task.op.matrix;
+  const int rows = task.rows.count, width = task.op.input.width;
+  alignas(64) BandSums sums[kMostSummedRows];
+  for (int row = 0; row < rows; ++row) std::memcpy(sums[row], task.bias, sizeof(BandSums));
+  if (matrix.form == kFloat8) {
+    const Operand* inputs[kMostSummedRows];
+    for (int row = 0; row < rows; ++row) inputs[row] = task.input(row);
+    add_float8_products(matrix, task.band, task.next, width, inputs, rows, sums);
+  } else {
+    with_codes(matrix, [&](auto codes) {
+      using Kind = decltype(codes);
+      const auto* units = reinterpret_cast<const InputUnit<Kind::kInputs>*>(task.op.input.data);
+      const auto add = matrix.offset.block ? add_integer_products<Kind, true>
+                                           : add_integer_products<Kind, false>;
+      add(matrix, task.band, task.next, width, units + task.rows.first, all_rows, rows, sums);
+    });
+  }
+  for (int row = 0; row < rows; ++row) task.write(row, sums[row]);
+}
+
+std::vector<RowBlock> row_blocks(const Op& op, int rows, const Routes& routes) {
+  const int cached_rows = kRowBlockBytes / (op.input.width * sizeof(Operand));
+  const int most = op.matrix.form == kBf16 ? std::max(cached_rows, 6 * kMaxRows) : kMostSummedRows;
+  std::vector<RowBlock> blocks;
+  const auto add = [&](int expert, int first, int count) {
+    if (count == 0) return;
+    const int wanted = (count + most - 1) / most;
+    const int each = round_up((count + wanted - 1) / wanted, kMaxRows);
+    for (int done = 0; done < count; done += each) {
+      blocks.push_back({expert, first + done, std::min(each, count - done)});
+    }
+  };
+  if (!op.routing.experts) add(0, 0, rows);
+  for (int expert = 0; expert < op.routing.experts; ++expert) {
+    const int first = routes.first_places[expert];
+    add(expert, first, routes.first_places[expert + 1] - first);
+  }
+  return blocks;
+}
+
 void linear(const Op& op, int rows, const Routes& routes, ThreadPool& pool) {
-  op.matrix.scales ? multiply<kGated, Int8Product>(op, rows, routes, pool)
-                   : multiply<kGated, Bf16Product>(op, rows, routes, pool);
+  const Matrix& matrix = op.matrix;
+  const int outputs_per_band = op.kind == kGatedLinear ? kPanel : kBand;
+  const size_t bands = (op.output.width + outputs_per_band - 1) / outputs_per_band;
+  const std::vector<RowBlock> blocks = row_blocks(op, rows, routes);
+  const int tasks = blocks.size() * bands;
+  // Counted through all experts.
+  const auto first_row = [&](int index) {
+    return (blocks[index / bands].expert * bands + index % bands) * kBand;
+  };
+  const auto band = [&](int index) {
+    return Band{matrix.words + first_row(index) * matrix.depth, size_t(matrix.depth)};
+  };
+  pool.parallel_for(tasks, [&](int index, int) {
+    const Task task{op,
+                    blocks[index / bands],
+                    int(index % bands) * outputs_per_band,
+                    band(index),
+                    band(std::min(index + 1, tasks - 1)),
+                    matrix.bias ? matrix.bias + first_row(index) : kZeros,
+                    op.gathers ? routes.rows.data() : nullptr};
+    matrix.form == kBf16 ? multiply_bf16(task) : multiply_quantized(task, rows);
+  });
 }
 
 }  // namespace

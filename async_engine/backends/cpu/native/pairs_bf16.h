@@ -7,10 +7,6 @@ namespace {
 using Operand = uint16_t;
 constexpr int kPasses = 1;
 
-// 16 of the 32 registers hold sums, which covers the instruction's latency on two ports.
-constexpr int kMaxRows = 8;
-constexpr int kMaxRowsOfWholeBand = 8;
-
 ALWAYS_INLINE Operand to_operand(float value) { return Operand(bf16_bits(value)); }
 
 typedef Operand Operands __attribute__((vector_size(sizeof(Operand) * kLanes)));

@@ -14,9 +14,9 @@
 
 constexpr int kBlockSize = 16;  // Tokens in a KV block.
 
-// A matrix is packed in panels of 16 outputs: [panel][input pair][output] words, each holding the
-// bf16 weights of two neighbouring inputs, or the int8 weights of four. Outputs are padded to whole
-// bands of two panels.
+// A matrix is packed in panels of 16 outputs: [panel][word][output]. A word holds the
+// bf16 weights of two neighbouring inputs. A quantized output's words hold its codes (see codes.h),
+// and then its factors and steps. Outputs are padded to whole bands of two panels.
 constexpr int kPanel = 16;
 constexpr int kBand = 2 * kPanel;
 constexpr int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }
@@ -52,12 +52,36 @@ struct Buffer {
   float* row(int index) const { return data + size_t(index) * stride; }
 };
 
+enum Form : int32_t {
+  kBf16,
+  kFourBits,
+  kFiveBits,
+  kSixBits,
+  kEightBits,
+  kNarrowTable,  // Four bits that pick a value of five.
+  kWideTable,    // Four bits that pick a value of eight.
+  kFloat8,
+};
+
+enum FactorType : int32_t { kFloat16, kBfloat16, kFloat32 };
+
 // These structures, down to Op, are mirrored in program.py and filled in by recorder.py. What their
-// fields mean is in model/description.py. A pointer is null where a model has no such weights.
+// fields mean is in description.py and quantized.py. A pointer is null where a model has no such weights.
+struct Level {
+  FactorType type;
+  int32_t block, group;              // In units of codes. A block of 0 is no level.
+  int32_t first_factor, first_step;  // Words.
+};
+
 struct Matrix {
   const uint32_t* words;  // Each expert's bands follow those of the one before.
-  const float* scales;    // One for each output of an int8 matrix.
   const float* bias;
+  const int32_t* orders;
+  Form form;
+  int32_t depth;  // Words for each output.
+  int32_t zero;
+  Level scale, offset;
+  uint8_t table[16];
 };
 
 struct Norm {
@@ -97,6 +121,7 @@ struct Op {
   OpKind kind;
   int32_t logit_rows_only;
   int32_t rows_per_token;  // Of the output. Among experts, each choice of a token has a row.
+  int32_t gathers;         // Its output has a row for each choice, but its input for each token.
   int32_t group;           // Which of the runs of columns in `extra` a gate takes.
   Buffer input, extra, output;
   Matrix matrix;
@@ -146,7 +171,8 @@ struct Kernels {
                      const uint32_t* mask, sampler::Scratch&, sampler::Record&);
 };
 
-extern const Kernels kPortableKernels, kEmulatedAvx512Kernels, kAvx2Kernels, kAvx512Kernels;
+extern const Kernels kPortableKernels, kEmulatedAvx512Kernels, kAvx2Kernels, kAvx512Kernels,
+    kAvx512VnniKernels, kAvx512Bf16Kernels;
 
 // Compiles what lies between the two for an instruction set. Everything shared between sets, the
 // standard library included, is declared above and so stays runnable on any CPU.

@@ -1,14 +1,14 @@
 // The small ops, each for one row.
 #pragma once
 
+#include "codes.h"
 #include "functions.h"
-#include "int8.h"
 
 namespace {
 
 // The table is packed like any matrix, so a tied model keeps one copy of it.
 void embed_bf16(const Op& op, int token, float* output) {
-  const int pairs = (op.output.width + 1) / 2;
+  const int pairs = op.matrix.depth;
   const uint32_t* words = op.matrix.words + size_t(token / kPanel) * pairs * kPanel + token % kPanel;
   for (int pair = 0; pair < pairs; ++pair) {
     store(output + 2 * pair, words[pair * kPanel] << 16);
@@ -22,7 +22,8 @@ void scale(float* values, int width, float factor) {
 
 void embed(const Op& op, int token, float* output) {
   std::fill_n(output, round_up(op.output.width, kBand), 0.0f);
-  op.matrix.scales ? embed_int8(op, token, output) : embed_bf16(op, token, output);
+  op.matrix.form == kBf16 ? embed_bf16(op, token, output)
+                          : dequantize_row(op.matrix, token, op.output.width, output);
   scale(output, op.output.width, op.scalar);
 }
 

@@ -1,4 +1,4 @@
-// The one inner loop, under the matrix products and both halves of attention.
+// The inner loop for bf16, under the matrix products and both halves of attention.
 //
 // Outputs lie across the vector lanes, and each is summed over its inputs in order. So its bits do
 // not depend on the tile's shape, and therefore not on the batch or the number of threads.
@@ -14,51 +14,40 @@ struct Lookahead {
   size_t step;
 };
 
-struct Bf16Product {
-  using Input = Operand;
-  using Sums = Floats;
-  static constexpr int kInputsPerWord = 2, kPassCount = kPasses;
-
-  static ALWAYS_INLINE auto weights(Words pairs, int pass) { return weights_for_pass(pairs, pass); }
-  static ALWAYS_INLINE auto inputs(const Input* pair, int pass) { return inputs_for_pass(pair, pass); }
-};
-
-template <int kRowCount, class Product = Bf16Product>
+template <int kRowCount>
 struct Tile {
-  using Input = typename Product::Input;
-  using Sums = typename Product::Sums;
   static constexpr int kRows = kRowCount;
   static constexpr int kPanels = kRows <= kMaxRowsOfWholeBand ? 2 : 1;
   static constexpr int kVectors = kPanels * kPanelVectors;
 
-  Sums sums[kRows][kVectors];
+  Floats sums[kRows][kVectors];
 
   // A stride of 0 gives every row the same start.
   ALWAYS_INLINE void start_from(const float* values, size_t stride) {
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = load<Sums>(values + r * stride + v * kLanes);
+        sums[r][v] = load<Floats>(values + r * stride + v * kLanes);
       }
     }
   }
 
   // sums += kRows of inputs x the panel at `weights`, `depth` words deep, and the one `second` on.
-  ALWAYS_INLINE void add(const Input* const (&inputs)[kRows], const uint32_t* weights,
+  ALWAYS_INLINE void add(const Operand* const (&inputs)[kRows], const uint32_t* weights,
                          ptrdiff_t second, int depth, Lookahead& ahead) {
-    const size_t end = size_t(depth) * Product::kInputsPerWord;
-    for (size_t at = 0; at < end; at += Product::kInputsPerWord, weights += kPanel) {
+    const size_t end = 2 * size_t(depth);
+    for (size_t at = 0; at < end; at += 2, weights += kPanel) {
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         __builtin_prefetch(ahead.next, 0, 2);
         ahead.next += ahead.step;
       }
-      UNROLL for (int pass = 0; pass < Product::kPassCount; ++pass) {
-        decltype(Product::weights(Words{}, 0)) columns[kVectors];
+      UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+        decltype(weights_for_pass(Words{}, 0)) columns[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
           const uint32_t* source = weights + v / kPanelVectors * second + v % kPanelVectors * kLanes;
-          columns[v] = Product::weights(load<Words>(source), pass);
+          columns[v] = weights_for_pass(load<Words>(source), pass);
         }
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const auto input = Product::inputs(inputs[r] + at, pass);
+          const auto input = inputs_for_pass(inputs[r] + at, pass);
           UNROLL for (int v = 0; v < kVectors; ++v) {
             sums[r][v] = accumulate(sums[r][v], columns[v], input);
           }
@@ -68,9 +57,9 @@ struct Tile {
   }
 
   // The same, for rows that lie `stride` apart.
-  ALWAYS_INLINE void add(const Input* first, size_t stride, const uint32_t* weights,
+  ALWAYS_INLINE void add(const Operand* first, size_t stride, const uint32_t* weights,
                          ptrdiff_t second, int depth, Lookahead& ahead) {
-    const Input* inputs[kRows];
+    const Operand* inputs[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = first + r * stride;
     add(inputs, weights, second, depth, ahead);
   }

@@ -1,8 +1,8 @@
 // The thin vector layer, VECTOR_LANES wide. Each instruction set adds:
-//   multiply_add(a, b, c)
-//   accumulate for integers                                           (see int8.h)
+//   multiply_add, kFuses (whether that rounds only once), look_up and store_low_bytes
+//   ByteWeights                                                       (a bytes_*.h)
 //   Operand, kPasses, weights_for_pass, inputs_for_pass, accumulate   (a pairs_*.h)
-//   kMaxRows and kMaxRowsOfWholeBand                                  (its tile shapes)
+//   kRegisters, kMaxRows and kMaxRowsOfWholeBand                      (its tile shapes)
 #pragma once
 
 namespace {
@@ -40,9 +40,22 @@ ALWAYS_INLINE float maximum_of_lanes(Floats values) {
   return most;
 }
 
-// For sets that have no instruction for it.
-ALWAYS_INLINE Ints multiply_int16_pairs(Words a, Words b) {
-  return (Ints(a) >> 16) * (Ints(b) >> 16) + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16);
+template <int kCount>
+struct IntsOf {
+  typedef int32_t Type __attribute__((vector_size(4 * kCount)));
+};
+
+// Combines halves, and then their halves, so `combine` must not mind the order.
+template <class Vector, class Combine>
+ALWAYS_INLINE int32_t fold_lanes(Vector values, Combine combine) {
+  if constexpr (sizeof values == 16) {
+    values = combine(values, Vector{values[2], values[3], values[0], values[1]});
+    return combine(values, Vector{values[1], values[0], values[3], values[2]})[0];
+  } else {
+    typename IntsOf<sizeof values / 8>::Type halves[2];
+    store(halves, values);
+    return fold_lanes(combine(halves[0], halves[1]), combine);
+  }
 }
 
 // Float bits to the nearest bf16, ties to even.

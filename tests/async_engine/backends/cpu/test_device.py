@@ -29,7 +29,7 @@ def thread_ids():
 
 def test_default_is_the_fastest_set_on_every_usable_core(monkeypatch):
     monkeypatch.setattr(cpu, "usable_cores", lambda: 3)
-    fastest = next(filter(supports, ["avx512-bf16", "avx2", "portable"]))
+    fastest = next(filter(supports, ["avx512-bf16", "avx512-vnni", "avx512", "avx2", "portable"]))
     with opened() as device:
         assert device.description == f"cpu ({fastest}, 3 threads)"
 

@@ -80,7 +80,7 @@ void tokens_feed_the_next_step(int threads, int steps) {
 }  // namespace
 
 const Kernels kPortableKernels{run_op, sample_row}, kEmulatedAvx512Kernels{}, kAvx2Kernels{},
-    kAvx512Kernels{};
+    kAvx512Kernels{}, kAvx512VnniKernels{}, kAvx512Bf16Kernels{};
 
 int main() {
   for (int threads : {1, 2, 5}) {

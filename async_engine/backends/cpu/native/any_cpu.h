@@ -1,0 +1,20 @@
+// The vector layer's additions in plain C++, for the sets that run on any CPU.
+#pragma once
+
+namespace {
+
+constexpr bool kFuses = false;
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+__attribute__((noinline)) Words look_up(const uint8_t* table, Words indexes) {
+  uint8_t bytes[sizeof indexes];
+  store(bytes, indexes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+
+ALWAYS_INLINE void store_low_bytes(int8_t* target, Ints values) {
+  for (int lane = 0; lane < kLanes; ++lane) target[lane] = values[lane];
+}
+
+}  // namespace

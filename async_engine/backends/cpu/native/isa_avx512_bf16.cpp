@@ -1,0 +1,29 @@
+// AVX-512 with products of bytes and of bf16, from Sapphire Rapids and Zen 4 on.
+#include "program.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
+#include "avx512.h"
+
+namespace {
+
+ALWAYS_INLINE Ints add_byte_products(Ints sums, Words weights, Words inputs) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+}
+
+ALWAYS_INLINE Floats accumulate(Floats sums, Words weights, Words inputs) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)inputs);
+}
+
+}  // namespace
+
+#include "bytes_fused.h"
+#include "pairs_bf16.h"
+// The kernels come last, as they are written over all of the above.
+#include "kernels.h"
+END_TARGET
+
+const Kernels kAvx512Bf16Kernels = {run_op, sampler::sample_row};
+#endif
