@@ -4,20 +4,14 @@
 
 namespace {
 
-// The weights of one unit, ready for any number of rows.
-template <int kValueBits, int kWords>
-struct ByteWeights {
-  static constexpr int kRegisters = kWords;
+template <int kWeightBits>
+struct ByteSums {
+  static constexpr bool kLimitsPairs = false;
 
-  Words words[kWords];
+  Ints sums;
 
-  ALWAYS_INLINE void prepare() {}
-
-  ALWAYS_INLINE Ints add_products(Ints sums, const int8_t* inputs) const {
-    UNROLL for (int w = 0; w < kWords; ++w) {
-      sums = add_byte_products(sums, words[w], Words{} + load<uint32_t>(inputs + 4 * w));
-    }
-    return sums;
+  ALWAYS_INLINE void add(Words weights, Words inputs, int /*word*/, int /*words*/) {
+    sums = add_byte_products(sums, weights, inputs);
   }
 };
 

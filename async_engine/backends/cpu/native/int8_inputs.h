@@ -19,9 +19,14 @@ struct InputUnit {
   float total;  // Of the scaled values, which is what an offset multiplies.
 };
 
-template <int kInputs>
-ALWAYS_INLINE void round_unit(const Operand* source, int zero, InputUnit<kInputs>& unit) {
-  constexpr int kVectors = kInputs / kLanes;
+ALWAYS_INLINE Floats sums_of_pairs(Floats values) {
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof values)));
+  return values + Floats(Pairs(values) >> 32);
+}
+
+template <class Codes>
+ALWAYS_INLINE void round_unit(const Operand* source, int zero, InputUnit<Codes::kInputs>& unit) {
+  constexpr int kVectors = Codes::kInputs / kLanes;
   Floats values[kVectors];
   // Compared as integers, a NaN is the largest, and so it reaches the outputs.
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
@@ -29,6 +34,9 @@ ALWAYS_INLINE void round_unit(const Operand* source, int zero, InputUnit<kInputs
   UNROLL for (int v = 0; v < kVectors; ++v) {
     values[v] = load_operands(source + v * kLanes);
     peaks = larger(peaks, Ints(values[v]) & 0x7fffffff);
+    if constexpr (ByteSums<Codes::kValueBits>::kLimitsPairs) {
+      peaks = larger(peaks, Ints(sums_of_pairs(values[v])) & 0x7fffffff);
+    }
   }
   const int32_t peak = fold_lanes(peaks, larger);
   const float scale = load<float>(&peak) * (1.0f / 127), inverse = scale > 0 ? 1 / scale : 0;
@@ -44,8 +52,9 @@ ALWAYS_INLINE void round_unit(const Operand* source, int zero, InputUnit<kInputs
   unit.total = scale * sum;
 }
 
-template <int kInputs>
+template <class Codes>
 void round_row(const Op& op, int row, int rows, const Routes& routes) {
+  constexpr int kInputs = Codes::kInputs;
   const int width = op.input.width;
   const Operand* values = operand_row(op.input, op.gathers ? routes.rows[row] : row);
   if (const int32_t* order = op.matrix.orders) {
@@ -60,13 +69,13 @@ void round_row(const Op& op, int row, int rows, const Routes& routes) {
   }
   auto* unit = reinterpret_cast<InputUnit<kInputs>*>(op.output.data) + row;
   for (int first = 0; first < width; first += kInputs, unit += rows) {
-    round_unit(values + first, op.matrix.zero, *unit);
+    round_unit<Codes>(values + first, op.matrix.zero, *unit);
   }
 }
 
 void quantize(const Op& op, int rows, const Routes& routes, ThreadPool& pool) {
   with_codes(op.matrix, [&](auto codes) {
-    for_rows(rows, pool, [&](int row) { round_row<decltype(codes)::kInputs>(op, row, rows, routes); });
+    for_rows(rows, pool, [&](int row) { round_row<decltype(codes)>(op, row, rows, routes); });
   });
 }
 

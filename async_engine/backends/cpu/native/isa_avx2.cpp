@@ -32,8 +32,8 @@ ALWAYS_INLINE Shorts multiply_byte_pairs(Words weights, Words inputs) {
   return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
 }
 
-ALWAYS_INLINE Ints add_pairs(Shorts values, int16_t factor) {
-  return Ints(_mm256_madd_epi16(__m256i(values), _mm256_set1_epi16(factor)));
+ALWAYS_INLINE Ints add_pairs(Shorts values) {
+  return Ints(_mm256_madd_epi16(__m256i(values), _mm256_set1_epi16(1)));
 }
 
 }  // namespace

@@ -13,8 +13,8 @@ ALWAYS_INLINE Shorts multiply_byte_pairs(Words weights, Words inputs) {
   return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
 }
 
-ALWAYS_INLINE Ints add_pairs(Shorts values, int16_t factor) {
-  return Ints(_mm512_madd_epi16(__m512i(values), _mm512_set1_epi16(factor)));
+ALWAYS_INLINE Ints add_pairs(Shorts values) {
+  return Ints(_mm512_madd_epi16(__m512i(values), _mm512_set1_epi16(1)));
 }
 
 }  // namespace

@@ -17,8 +17,8 @@ ALWAYS_INLINE Shorts multiply_byte_pairs(Words weights, Words inputs) {
          Shorts(weights >> 8 & 0x00ff00ff) * (Shorts(inputs) >> 8);
 }
 
-ALWAYS_INLINE Ints add_pairs(Shorts values, int16_t factor) {
-  return ((Ints(values) >> 16) + (Ints(Words(values) << 16) >> 16)) * factor;
+ALWAYS_INLINE Ints add_pairs(Shorts values) {
+  return (Ints(values) >> 16) + (Ints(Words(values) << 16) >> 16);
 }
 
 }  // namespace

@@ -11,19 +11,59 @@ namespace {
 
 using BandSums = float[kBand];
 
-// Fetches the band that this thread will most likely take next, in equal shares.
+// Fetches the band that this thread will most likely take next, in equal shares. In bursts, the
+// core would wait for them.
 class BandAhead {
  public:
   BandAhead(const Band& next, int shares)
-      : next_(next.words), lines_((2 * next.depth + shares - 1) / shares) {}
+      : next_(reinterpret_cast<const char*>(next.words)),
+        share_((kBand * sizeof(uint32_t) * next.depth + shares - 1) / shares),
+        due_(next_) {}
 
   ALWAYS_INLINE void fetch_share() {
-    for (int line = 0; line < lines_; ++line, next_ += kPanel) __builtin_prefetch(next_, 0, 2);
+    for (due_ += share_; next_ < due_; next_ += 64) __builtin_prefetch(next_, 0, 2);
   }
 
  private:
-  const uint32_t* next_;
-  const int lines_;
+  const char* next_;
+  const size_t share_;
+  const char* due_;
+};
+
+// A unit of the weights of kVectors of outputs.
+template <class Codes, bool kOffsets, int kVectors>
+struct HeldWeights {
+  Words words[kVectors][Codes::kWords];
+  Floats scales[kVectors], unrounders[kVectors], offsets[kVectors];
+
+  // `totals` is the first row's first sum.
+  template <int kRows>
+  ALWAYS_INLINE void add_to(float* totals, const InputUnit<Codes::kInputs>* inputs) const {
+    ByteSums<Codes::kValueBits> products[kRows][kVectors];
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) products[r][v].sums = Ints{} + inputs[r].start;
+    }
+    UNROLL for (int w = 0; w < Codes::kWords; ++w) {
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Words input = Words{} + load<uint32_t>(inputs[r].values + 4 * w);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          products[r][v].add(words[v][w], input, w, Codes::kWords);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        // The sum started from kRounder's bits, which spares it a conversion to float.
+        const Floats sum = Floats(products[r][v].sums);
+        const Floats scaled =
+            kFuses ? multiply_add(sum, scales[v], unrounders[v]) : (sum - kRounder) * scales[v];
+        float* target = totals + r * kBand + v * kLanes;
+        Floats total = multiply_add(scaled, splat(inputs[r].scale), load<Floats>(target));
+        if constexpr (kOffsets) total = multiply_add(offsets[v], splat(inputs[r].total), total);
+        store(target, total);
+      }
+    }
+  }
 };
 
 // `inputs` is the first row's first unit, and the next unit lies `stride` further on.
@@ -33,38 +73,32 @@ __attribute__((noinline)) void add_integer_products(const Matrix& matrix, const 
                                                     const InputUnit<Codes::kInputs>* inputs,
                                                     size_t stride, int rows,
                                                     BandSums* __restrict sums) {
-  using Weights = ByteWeights<Codes::kValueBits, Codes::kWords>;
-  constexpr int kHeld = std::clamp(kRegisters / 2 / Weights::kRegisters, 1, kBandVectors);
+  // Weights take half of the registers, and the rest hold enough sums to cover the latency.
+  constexpr int kHeld = std::min(kRegisters / 2 / Codes::kWords, kBandVectors);
+  constexpr int kRowsAtOnce = kRegisters / 8 / kHeld;
   const int units = (width + Codes::kInputs - 1) / Codes::kInputs;
   LevelReader scales(matrix.scale, band), offsets(matrix.offset, band);
-  BandAhead ahead(next, units);
+  const int turns = rows / kRowsAtOnce + rows % kRowsAtOnce;
+  BandAhead ahead(next, units * (kBandVectors / kHeld) * turns);
   for (int unit = 0; unit < units; ++unit, inputs += stride) {
-    ahead.fetch_share();
     scales.advance();
     if constexpr (kOffsets) offsets.advance();
     UNROLL for (int first = 0; first < kBandVectors; first += kHeld) {
-      Weights weights[kHeld];
-      Floats unrounders[kHeld];
+      HeldWeights<Codes, kOffsets, kHeld> held;
       UNROLL for (int v = 0; v < kHeld; ++v) {
-        Codes::unpack(matrix, band, first + v, unit, weights[v].words);
-        weights[v].prepare();
-        unrounders[v] = scales.values[first + v] * -kRounder;
+        Codes::unpack(matrix, band, first + v, unit, held.words[v]);
+        held.scales[v] = scales.values[first + v];
+        held.unrounders[v] = held.scales[v] * -kRounder;
+        held.offsets[v] = offsets.values[first + v];
       }
-      for (int row = 0; row < rows; ++row) {
-        const auto& input = inputs[row];
-        UNROLL for (int v = 0; v < kHeld; ++v) {
-          // The sum starts from kRounder's bits, which spares it a conversion to float.
-          const Floats sum = Floats(weights[v].add_products(Ints{} + input.start, input.values));
-          const Floats scale = scales.values[first + v];
-          const Floats scaled =
-              kFuses ? multiply_add(sum, scale, unrounders[v]) : (sum - kRounder) * scale;
-          float* target = sums[row] + (first + v) * kLanes;
-          Floats total = multiply_add(scaled, splat(input.scale), load<Floats>(target));
-          if constexpr (kOffsets) {
-            total = multiply_add(offsets.values[first + v], splat(input.total), total);
-          }
-          store(target, total);
-        }
+      int row = 0;
+      for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce) {
+        ahead.fetch_share();
+        held.template add_to<kRowsAtOnce>(sums[row] + first * kLanes, inputs + row);
+      }
+      for (; row < rows; ++row) {
+        ahead.fetch_share();
+        held.template add_to<1>(sums[row] + first * kLanes, inputs + row);
       }
     }
   }

@@ -1,6 +1,6 @@
 // The thin vector layer, VECTOR_LANES wide. Each instruction set adds:
 //   multiply_add, kFuses (whether that rounds only once), look_up and store_low_bytes
-//   ByteWeights                                                       (a bytes_*.h)
+//   ByteSums                                                          (a bytes_*.h)
 //   Operand, kPasses, weights_for_pass, inputs_for_pass, accumulate   (a pairs_*.h)
 //   kRegisters, kMaxRows and kMaxRowsOfWholeBand                      (its tile shapes)
 #pragma once
@@ -23,6 +23,14 @@ ALWAYS_INLINE Value load(const void* source) {
 template <class Value>
 ALWAYS_INLINE void store(void* target, Value value) {
   std::memcpy(target, &value, sizeof value);
+}
+
+// Stops the compiler from regrouping a chain of sums, which would take more registers than exist.
+template <class Vector>
+ALWAYS_INLINE void keep_in_register(Vector& value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
 }
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }

@@ -31,18 +31,20 @@ BLOCKS = shaped("llama", hidden_size=288, intermediate_size=555, num_hidden_laye
 INTEGERS = [scheme for scheme in SCHEMES.values() if not scheme.is_float]
 
 
-def to_int8_and_back(x, unit, order):
+def to_int8_and_back(x, unit, order, limit_pairs):
     order = torch.arange(x.shape[1]) if order is None else order
     units = functional.pad(x[:, order], (0, -len(order) % unit)).unflatten(1, (-1, unit))
-    scales = units.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+    limited = torch.cat((units, units[..., ::2] + units[..., 1::2]), 2) if limit_pairs else units
+    scales = limited.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
     return ((units / scales).round() * scales).flatten(1)[:, order.argsort()]
 
 
 class Int8Ops(RoundingOps):
     """Also rounds the inputs of each piece that has integer codes."""
 
-    def __init__(self, *args, pieces, bf16_products):
-        super().__init__(*args, bf16_products=bf16_products)
+    def __init__(self, *args, pieces, instruction_set):
+        super().__init__(*args, bf16_products="bf16" in instruction_set)
+        self._has_vnni = "bf16" in instruction_set or "vnni" in instruction_set
         self._pieces = pieces
 
     def linear(self, x, matrix, expert=0):
@@ -51,7 +53,10 @@ class Int8Ops(RoundingOps):
             inputs = x
             if piece.scheme and not piece.scheme.is_float:
                 order = None if piece.orders is None else piece.orders[expert]
-                inputs = to_int8_and_back(x, piece.scheme.unit, order)
+                is_wide = piece.scheme.bits == 8 or max(piece.scheme.table, default=0) > 16
+                inputs = to_int8_and_back(
+                    x, piece.scheme.unit, order, is_wide and not self._has_vnni
+                )
             products.append(inputs @ weight[expert].T + (0 if bias is None else bias[expert]))
         return torch.cat(products, dim=1)
 
@@ -64,9 +69,9 @@ def logits(kind, model, source, sequences, chunks=(3, 50, 200), **options):
 def assert_matches_the_reference(instruction_set, model, source, **options):
     sequences = [random_tokens(length, model.vocab_size, length) for length in (150, 17)]
     sequences += [(token,) for token in range(17)]
-    int8, bf16_products = bool(options), "bf16" in instruction_set
+    int8 = bool(options)
     pieces = functools.cache(lambda matrix: MatrixReader(matrix, source, int8).pieces)
-    ops = functools.partial(Int8Ops, pieces=pieces, bf16_products=bf16_products)
+    ops = functools.partial(Int8Ops, pieces=pieces, instruction_set=instruction_set)
     load = functools.partial(load_weights, int8=int8)
     with mock.patch.object(reference, "load_weights", load):
         unrounded = torch.cat(logits("reference", model, source, sequences))
