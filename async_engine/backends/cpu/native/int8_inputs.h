@@ -35,7 +35,8 @@ ALWAYS_INLINE void round_unit(const Operand* source, int zero, InputUnit<Codes::
     values[v] = load_operands(source + v * kLanes);
     peaks = larger(peaks, Ints(values[v]) & 0x7fffffff);
     if constexpr (ByteSums<Codes::kValueBits>::kLimitsPairs) {
-      peaks = larger(peaks, Ints(sums_of_pairs(values[v])) & 0x7fffffff);
+      // An even limit, so that two equal inputs are exact.
+      peaks = larger(peaks, Ints(sums_of_pairs(values[v]) * (127.0f / 126)) & 0x7fffffff);
     }
   }
   const int32_t peak = fold_lanes(peaks, larger);

@@ -34,7 +34,8 @@ INTEGERS = [scheme for scheme in SCHEMES.values() if not scheme.is_float]
 def to_int8_and_back(x, unit, order, limit_pairs):
     order = torch.arange(x.shape[1]) if order is None else order
     units = functional.pad(x[:, order], (0, -len(order) % unit)).unflatten(1, (-1, unit))
-    limited = torch.cat((units, units[..., ::2] + units[..., 1::2]), 2) if limit_pairs else units
+    pairs = (units[..., ::2] + units[..., 1::2]) * (127 / 126)
+    limited = torch.cat((units, pairs), 2) if limit_pairs else units
     scales = limited.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
     return ((units / scales).round() * scales).flatten(1)[:, order.argsort()]
 
