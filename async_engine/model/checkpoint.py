@@ -1,6 +1,6 @@
 """Tensors from safetensors files, checked against the shapes that the config implies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,14 +10,26 @@ from torch import Tensor
 
 from headrace.errors import LoadError
 from headrace.model.files import NotImplementedHere, read_json
+from headrace.model.formats import read_format
+from headrace.model.formats.weight_format import FLOATS, FileTensor
 from headrace.model.quantized import Encoded
 from headrace.model.stored import Stored
 from headrace.results import Progress
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Files are mapped afresh about so many times, so that their pages do not pile up in this process.
 # Once for each tensor would be slow, since that parses a header with thousands of experts in it.
 _MAPPINGS = 128
+# These say how to round activations and KV, which the kernels decide for themselves.
+_ACTIVATION_TENSORS = (
+    "activation_scale",
+    *(
+        f".{what}_{kind}"
+        for what in ("input", "output", "q", "k", "v", "kv", "prob")
+        for kind in ("scale", "zero_point")
+    ),
+)
+# AutoGPTQ gives every module a bias, and compressed-tensors once gave every module zero points.
+_IDLE_IF_ZERO = (".bias", ".weight_zero_point")
 
 
 class TensorSource(Protocol):
@@ -43,6 +55,54 @@ def read_part(source: TensorSource, stored: Stored) -> Tensor:
 
 class Checkpoint:
     def __init__(self, folder: Path, report: Callable[[Progress], None]) -> None:
+        self._files = _Files(folder, report)
+        self._format = read_format(folder / "config.json", read_json(folder / "config.json"))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files or self._has_companions(name)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        files = self._files
+        if (dtype := files.dtype(name)) is None:
+            raise NotImplementedHere(files.lack(name))
+        if dtype not in FLOATS:
+            raise NotImplementedHere(f"{name} is {dtype}: use bfloat16, float16 or float32 weights")
+        tensor = files.read(name)
+        if tensor.shape != shape:
+            raise _wrong_shape(name, tensor, shape)
+        return tensor
+
+    def encoded(self, name: str, *shape: int) -> Encoded | None:
+        # A config's list of the modules left alone is often incomplete, so the file decides.
+        if self._format and (
+            self._has_companions(name) or self._files.dtype(name) not in (None, *FLOATS)
+        ):
+            return self._format.encoded(self._files, name, shape)
+        return None
+
+    def finish(self, unused: tuple[str, ...]) -> None:
+        for name in list(self._files.unread):
+            if not (name.startswith(unused) or self._is_idle(name)):
+                raise NotImplementedHere(
+                    f"the weights hold {name}, which this architecture does not use"
+                )
+        self._files.finish()
+
+    def _has_companions(self, name: str) -> bool:
+        names = self._format.companions(name) if self._format else ()
+        return any(each in self._files for each in names)
+
+    def _is_idle(self, name: str) -> bool:
+        if self._format and name.endswith(_IDLE_IF_ZERO):
+            return not self._files.read(name).float().any()
+        # Older checkpoints store the rotary frequencies, which follow from the config.
+        return name.endswith((".inv_freq", *(_ACTIVATION_TENSORS if self._format else ())))
+
+
+class _Files:
+    """Maps the tensors by their text model's names, and reports each one's first reading."""
+
+    def __init__(self, folder: Path, report: Callable[[Progress], None]) -> None:
         paths = _weight_files(folder)
         self._folder = folder
         self._report = report
@@ -52,7 +112,7 @@ class Checkpoint:
             for path in paths
             for name in _open(path).offset_keys()
         }
-        self._unread = dict.fromkeys(self._places)
+        self.unread = dict.fromkeys(self._places)
         self._total = sum(path.stat().st_size for path in paths)
         self._done = 0
         self._mapped: dict[Path, Any] = {}
@@ -61,45 +121,63 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._places:
-            raise NotImplementedHere(
-                f"the weights in {self._folder} lack {name}, which config.json implies"
-            )
-        tensor = self._tensor(*self._places[name])
-        if tensor.dtype not in _DTYPES:
-            raise NotImplementedHere(
-                f"{name} is {tensor.dtype}: use bfloat16, float16 or float32 weights"
-            )
-        if tensor.shape != shape:
-            raise LoadError(f"{name} has shape {tuple(tensor.shape)} but config.json says {shape}")
-        if name in self._unread:
-            del self._unread[name]
+    def dtype(self, name: str) -> torch.dtype | None:
+        return self._untouched(name).dtype if name in self else None
+
+    def find(self, name: str, dtypes: Collection[torch.dtype], *shape: int) -> FileTensor:
+        if name not in self:
+            raise LoadError(self.lack(name))
+        tensor = self._untouched(name)
+        if tensor.dtype not in dtypes:
+            expected = " or ".join(map(str, dtypes))
+            raise LoadError(f"{name} is {tensor.dtype} but config.json implies {expected}")
+        # Writers differ on whether a lone scale, or a column of them, has dimensions of size 1.
+        if list(tensor.squeeze().shape) != [size for size in shape if size != 1]:
+            raise _wrong_shape(name, tensor, shape)
+        return FileTensor(tensor.dtype, lambda: self.read(name).view(shape))
+
+    def lack(self, name: str) -> str:
+        return f"the weights in {self._folder} lack {name}, which config.json implies"
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._untouched(name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > self._total // _MAPPINGS:
+            self._mapped, self._mapped_bytes = {}, 0
+        if name in self.unread:
+            del self.unread[name]
             self._done += tensor.nbytes
             self._report(Progress("load", self._done, self._total))
         return tensor
 
-    def encoded(self, name: str, *shape: int) -> Encoded | None:
-        return None
-
-    def finish(self, unused: tuple[str, ...]) -> None:
+    def finish(self) -> None:
         self._mapped.clear()
-        for name in self._unread:
-            # Older checkpoints store the rotary frequencies, which follow from the config.
-            if not (name.startswith(unused) or name.endswith(".inv_freq")):
-                raise NotImplementedHere(
-                    f"the weights hold {name}, which this architecture does not use"
-                )
         self._report(Progress("load", self._total, self._total))
 
-    def _tensor(self, path: Path, name: str) -> Tensor:
+    def _untouched(self, name: str) -> Tensor:
+        """Its type and shape cost no pages."""
+        path, stored_name = self._places[name]
         if path not in self._mapped:
             self._mapped[path] = _open(path)
-        tensor: Tensor = self._mapped[path].get_tensor(name)
-        self._mapped_bytes += tensor.nbytes
-        if self._mapped_bytes > self._total // _MAPPINGS:
-            self._mapped, self._mapped_bytes = {}, 0
+        try:
+            tensor: Tensor = self._mapped[path].get_tensor(stored_name)
+        except SafetensorError as error:  # The format has types that torch lacks.
+            raise LoadError(f"{name} in {path} cannot be read: {error}") from error
         return tensor
+
+
+def holds_codes(folder: Path) -> bool:
+    """Whether any weights are quantized, which the config.json of some tools leaves unsaid."""
+    try:
+        files = _Files(folder, lambda _: None)
+    except LoadError:  # Whoever reads the weights says what is wrong with their files.
+        return False
+    dtypes = {files.dtype(name) for name in files.unread if name.endswith("weight")}
+    return not dtypes <= {*FLOATS, torch.float64}
+
+
+def _wrong_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> LoadError:
+    return LoadError(f"{name} has shape {tuple(tensor.shape)} but config.json says {shape}")
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -12,13 +12,13 @@ from headrace.model.description import Model
 from headrace.model.families import FAMILIES, MULTIMODAL
 from headrace.model.families.parts import Family, Parts
 from headrace.model.files import NotImplementedHere, read_json, refuse_settings
+from headrace.model.formats import read_format
 from headrace.model.rope import ROPE_KEYS, ROPE_TYPES, context_lengths, parameters_by_layer_type
 from headrace.model.stored import Matrix
 
 # Settings that change a model's outputs, and the values at which they leave a Llama alone.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "no_rope_layers": (),
@@ -65,10 +65,10 @@ def describe(path: Path, raw: dict[str, Any], context_length: int | None) -> Mod
 
 
 def _describe(path: Path, raw: dict[str, Any], context_length: int | None) -> Model:
+    read_format(path, raw)
     is_multimodal = raw.get("model_type") in MULTIMODAL
     text = raw
     if is_multimodal:
-        refuse_settings(path, raw, {"quantization_config": ()})
         text = {"model_type": MULTIMODAL[raw["model_type"]]} | (raw.get("text_config") or {})
     family = _family(path, text)
     text = _as_transformers_needs(text)

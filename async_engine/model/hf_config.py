@@ -6,7 +6,9 @@ from typing import Any
 import transformers
 
 from headrace.errors import LoadError
+from headrace.model.checkpoint import holds_codes
 from headrace.model.files import read_json, refuse_settings
+from headrace.model.formats import read_format
 from headrace.model.plain_utf8 import in_plain_utf8
 
 
@@ -16,7 +18,10 @@ class HfConfig:
         path = folder / "config.json"
         raw = read_json(path)
         self.family = raw.get("model_type")
-        refuse_settings(path, raw, {"quantization_config": (), "is_encoder_decoder": (False,)})
+        # transformers would widen them, or take their codes for the weights themselves.
+        if read_format(path, raw) or holds_codes(folder):
+            raise self.refusal("quantized weights are read only for headrace's own kernels")
+        refuse_settings(path, raw, {"is_encoder_decoder": (False,)})
         try:
             with in_plain_utf8(folder, [path.name]) as plain:
                 self.whole = transformers.AutoConfig.from_pretrained(plain, trust_remote_code=False)

@@ -1,3 +1,4 @@
+import json
 from unittest import mock
 
 import pytest
@@ -64,6 +65,27 @@ def test_progress_climbs_to_the_size_of_the_files(tmp_path, shards):
 def test_damaged_file_is_named(tmp_path, whole, damage):
     whole.write_bytes(damage(whole.read_bytes()))
     assert f"{whole} is missing or cut off" in refusal(tmp_path)
+
+
+def file_of(entry, data, header_size=None):
+    header = json.dumps({"model.embed_tokens.weight": entry}).encode()
+    return (header_size or len(header)).to_bytes(8, "little") + header + data
+
+
+@pytest.mark.parametrize(
+    ("shape", "end", "header_size"),
+    [([1], 4, 1 << 60), ([1], 4, 90_000_000), ([1 << 40], 4 << 40, None), ([1 << 62] * 2, 4, None)],
+    ids=["huge header", "header past the end", "huge tensor", "shape that overflows"],
+)
+def test_header_that_claims_a_huge_size_is_named(tmp_path, whole, shape, end, header_size):
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, end]}
+    whole.write_bytes(file_of(entry, bytes(4), header_size))
+    assert f"{whole} is missing or cut off" in refusal(tmp_path)
+
+
+def test_type_that_torch_lacks_is_named(tmp_path, whole):
+    whole.write_bytes(file_of({"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}, bytes(3)))
+    assert "F6_E2M3" in refusal(tmp_path)
 
 
 def test_missing_shard_is_named(tmp_path, shards):
