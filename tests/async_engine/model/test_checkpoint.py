@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.backends.torch_memory import TorchPlacer
 from headrace.errors import LoadError
-from headrace.model import checkpoint
+from headrace.model import safetensors_files
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config
 from headrace.model.weights import load_weights
@@ -130,6 +130,8 @@ def test_header_of_many_experts_is_not_parsed_for_each_of_them(tmp_path):
     model = random_model("qwen3_moe", num_experts=200, moe_intermediate_size=2)
     model.save_pretrained(tmp_path)
     assert len(load_file(tmp_path / "model.safetensors")) > 1200
-    with mock.patch.object(checkpoint, "safe_open", wraps=checkpoint.safe_open) as opened:
+    with mock.patch.object(
+        safetensors_files, "safe_open", wraps=safetensors_files.safe_open
+    ) as opened:
         load(tmp_path)
     assert opened.call_count < 150

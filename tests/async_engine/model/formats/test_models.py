@@ -17,6 +17,7 @@ from headrace.model.weights import load_weights, weight_bytes
 from tests.support.devices import all_logits, open_backend, random_tokens, read_model, row_errors
 from tests.support.models import TINY, random_model, randomized, tiny_settings
 from tests.support.quantized_checkpoints import AWQ, GPTQ, SAMPLES, W4A16, save
+from tests.support.samplers import RUNNABLE_SETS
 
 TOKENS = random_tokens(24, 64)
 SQUARE = {"intermediate_size": 64, "num_key_value_heads": 4}
@@ -42,6 +43,9 @@ def assert_same_logits(folder, model, replace, config):
         expected = theirs(input_ids=torch.tensor([TOKENS])).logits[0]
     with open_backend("reference", *read_model(quantized)) as run:
         assert row_errors(all_logits(run, [TOKENS])[0], expected).max() < 5e-5
+    # The native kernels round their inputs, which may also give a token other experts.
+    with open_backend(RUNNABLE_SETS[0], *read_model(quantized)) as run:
+        assert row_errors(all_logits(run, [TOKENS])[0], expected).median() < 0.05
 
 
 @pytest.mark.parametrize("sample", PACKED.values(), ids=PACKED)
