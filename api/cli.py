@@ -18,6 +18,7 @@ from headrace.api.response_settings import ResponseSettings
 from headrace.api.serve import serve, within_open_file_limit
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import add_chat_flags, chat
+from headrace.model.gguf.paths import short_name
 from headrace.options import EngineOptions
 from headrace.replicas.launch import Replicas
 
@@ -29,6 +30,8 @@ examples:
     headrace serve HuggingFaceTB/SmolLM2-360M-Instruct
   Serve a folder in less memory, with rounded weights and a small cache:
     headrace serve ./my-model --quantization int8 --kv-cache-size 512MiB
+  Serve a quantized file:
+    headrace serve ./my-model-Q4_K_M.gguf
   Serve other machines too, if they present a key:
     HEADRACE_API_KEY=secret headrace serve ./my-model --host 0.0.0.0
 """
@@ -42,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _serve(flags: argparse.Namespace) -> int:
     limits = within_open_file_limit(Limits(**given_fields(Limits, flags)))
     responses = ResponseSettings(**given_fields(ResponseSettings, flags))
-    served = ServedModel(flags.model, responses, limits, flags.served_model_name)
+    name = flags.served_model_name or short_name(flags.model)
+    served = ServedModel(flags.model, responses, limits, name)
     access = Access.from_flags(flags)
     options = given_fields(EngineOptions, flags)
     replicas = None
@@ -77,7 +81,10 @@ def _add_serve_flags(command: argparse.ArgumentParser) -> None:
     command.usage, command.epilog = "%(prog)s MODEL [options]", _EXAMPLES
     command.formatter_class = argparse.RawDescriptionHelpFormatter
     command.add_argument(
-        "model", metavar="MODEL", help="a Hugging Face Hub name, or a folder of safetensors"
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face Hub name, a folder of safetensors, a GGUF file, "
+        "or a Hub name and the quantization of one of its GGUF files, as in OWNER/MODEL:Q4_K_M",
     )
     group = command.add_argument_group
     common, engine = group("common options"), group("tuning the engine")
@@ -104,7 +111,11 @@ def _add_server_flags(group: "argparse._ArgumentGroup") -> None:
         help="port to listen on; 0 picks a free one and logs it (default: %(default)s)",
     )
     add_key_flag(group, "the key that clients must present")
-    flag("--served-model-name", metavar="NAME", help="the name clients use (default: MODEL)")
+    flag(
+        "--served-model-name",
+        metavar="NAME",
+        help="the name clients use (default: MODEL, less the folder and ending of a GGUF file)",
+    )
 
 
 def _add_replica_flags(group: "argparse._ArgumentGroup") -> None:

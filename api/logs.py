@@ -33,6 +33,8 @@ def configure_logs() -> None:
     for name in ("aiohttp", "asyncio"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_WithoutClientText(logging.WARNING)], False
+    logger = logging.getLogger("headrace")
+    logger.handlers, logger.propagate = [_EngineWarnings(logging.WARNING)], False
 
 
 def without_message(error: BaseException) -> str:
@@ -55,6 +57,13 @@ def _renderers() -> list[Processor]:
 def _add_request_id(_: object, __: str, event: EventDict) -> EventDict:
     event.update(structlog.contextvars.get_contextvars())
     return event
+
+
+class _EngineWarnings(logging.Handler):
+    """As a library, the engine warns through `logging`, which its host program controls."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.warning(record.getMessage())
 
 
 class _WithoutClientText(logging.Handler):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 
@@ -14,12 +15,16 @@ from headrace.backends.device import Device
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import LoadError
-from headrace.model.checkpoint import Checkpoint
-from headrace.model.config import read_config
+from headrace.model.checkpoint import Checkpoint, TensorSource
+from headrace.model.config import describe, read_config
 from headrace.model.description import Model
 from headrace.model.families import FAMILIES, MULTIMODAL
 from headrace.model.files import NotImplementedHere, find_model, find_tokenizer, read_json
-from headrace.model.generation_config import read_generation_config
+from headrace.model.generation_config import gguf_generation_config, read_generation_config
+from headrace.model.gguf.config import config_of
+from headrace.model.gguf.file import GgufFile
+from headrace.model.gguf.source import GgufTensors
+from headrace.model.gguf.tokenizer import tokenizer_of
 from headrace.model.hf_config import HfConfig
 from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
@@ -59,6 +64,14 @@ class LoadedModel:
         return f"the {limit}'s {self.context_length} tokens"
 
 
+class _ModelFiles(NamedTuple):
+    """Reads what a model has beside its config. The options decide which of these are needed."""
+
+    generation_config: Callable[[], tuple[SamplingParams, frozenset[int]]]
+    tokenizer: Callable[[], Tokenizer]
+    weights: Callable[[], TensorSource]
+
+
 async def load(
     name: str, options: EngineOptions, on_progress: Callable[[Progress], None] | None
 ) -> LoadedModel:
@@ -84,8 +97,15 @@ async def load(
 def _load(name: str, options: EngineOptions, report: Callable[[Progress], None]) -> LoadedModel:
     tokenizer_folder = find_tokenizer(name, options, report)
     folder = find_model(name, options.revision, report, config_only=options.load_format == "dummy")
+    if folder.is_file():
+        return _open_gguf(GgufFile(folder), tokenizer_folder, options, report)
     family = str(read_json(folder / "config.json").get("model_type"))
-    open_with = partial(_open, folder, tokenizer_folder, options, report)
+    files = _ModelFiles(
+        partial(read_generation_config, folder),
+        partial(Tokenizer.load, folder),
+        partial(Checkpoint, folder, report),
+    )
+    open_with = partial(_open, files, tokenizer_folder, options)
     if family not in FAMILIES | MULTIMODAL:
         return open_with(HfConfig(folder, options.context_length))
     try:
@@ -104,11 +124,27 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     return loaded
 
 
-def _open(
-    folder: Path,
+def _open_gguf(
+    file: GgufFile,
     tokenizer_folder: Path | None,
     options: EngineOptions,
     report: Callable[[Progress], None],
+) -> LoadedModel:
+    raw = config_of(file)
+    model = describe(file.path, raw, options.context_length)
+    tensors = GgufTensors(file, raw, model, report)
+    files = _ModelFiles(
+        partial(gguf_generation_config, file),
+        lambda: Tokenizer(tokenizer_of(file)),
+        lambda: tensors,
+    )
+    return _open(files, tokenizer_folder, options, model)
+
+
+def _open(
+    files: _ModelFiles,
+    tokenizer_folder: Path | None,
+    options: EngineOptions,
     config: Model | HfConfig,
 ) -> LoadedModel:
     is_dummy = options.load_format == "dummy"
@@ -117,8 +153,8 @@ def _open(
         return LoadedModel(
             device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()
         )
-    defaults, eos_token_ids = read_generation_config(folder)
-    tokenizer = Tokenizer.load(tokenizer_folder or folder)
+    defaults, eos_token_ids = files.generation_config()
+    tokenizer = Tokenizer.load(tokenizer_folder) if tokenizer_folder else files.tokenizer()
     if tokenizer.eos_token_id is not None:
         eos_token_ids |= {tokenizer.eos_token_id}
     # Outputs past the tokenizer's size only pad the matrix, and are never drawn.
@@ -132,7 +168,7 @@ def _open(
         max_characters=options.grammar_characters,
         max_cpu_seconds=options.grammar_seconds,
     )
-    weights = RandomWeights if is_dummy else partial(Checkpoint, folder, report)
+    weights = RandomWeights if is_dummy else files.weights
     device = open_device(config, weights, vocab_size, options)
     return LoadedModel(
         device, tokenizer, vocab_size, config.max_positions, defaults, eos_token_ids, grammars

@@ -30,11 +30,13 @@ class Tokenizer(TextCodec):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """Blocks, so call it from a worker thread."""
-        # This import takes seconds, and belongs on that thread too.
+        """`folder` may also be a GGUF file. This blocks, so call it from a worker thread."""
+        # These imports take seconds, and belong on that thread too.
+        from headrace.model.gguf.file import GgufFile
+        from headrace.model.gguf.tokenizer import tokenizer_of
         from headrace.model.tokenizer_files import read_tokenizer
 
-        return cls(read_tokenizer(folder))
+        return cls(tokenizer_of(GgufFile(folder)) if folder.is_file() else read_tokenizer(folder))
 
     def encode_chat(self, chat: Chat | Messages) -> list[int]:
         """The prompt for the assistant's next reply. No message can write a special token."""

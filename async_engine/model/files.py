@@ -1,5 +1,6 @@
 """Finding the files of a model that are read, and reading its JSON files."""
 
+import glob
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -7,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import LoadError
-from headrace.model.hub import HubDownload
+from headrace.model.gguf.paths import is_gguf, models_among, pick, split_names, tag_advice
+from headrace.model.hub import HubDownload, list_files
 from headrace.options import EngineOptions
 from headrace.results import Progress
 
@@ -39,15 +41,28 @@ class NotImplementedHere(LoadError):
 def find_model(
     name: str, revision: str | None, report: Callable[[Progress], None], config_only: bool = False
 ) -> Path:
-    """A folder as it is, or a Hub model's folder once it is downloaded."""
-    if folder := _local_folder(name, "config.json and the safetensors"):
+    """A folder or a GGUF file: as it is, or from the Hub once it is downloaded."""
+    if os.path.isfile(path := os.path.expanduser(name)) and is_gguf(path):
+        return Path(path)
+    if folder := _local_folder(name, "config.json and the safetensors, or a GGUF file"):
+        if not _has_weights(folder, config_only):
+            _point_to_gguf_file(name, folder)
         return folder
-    if config_only:
-        return HubDownload(name, revision, report, CONFIG_FILES).folder
+    repository, _, tag = name.partition(":")
+    if repository and tag:
+        return _download_gguf(repository, tag, revision, report)
+    if name.lower().endswith(".gguf"):
+        advice = "check the path, or name a file on the Hub as in OWNER/MODEL:Q4_K_M"
+        raise LoadError(f"there is no file {name}: {advice}")
     wanted = (*CONFIG_FILES, *TOKENIZER_FILES, _WEIGHTS_FILE, INDEX_FILE)
-    download = HubDownload(name, revision, report, wanted)
-    download.add(_shards(download.folder))
-    _add_stand_ins(download)
+    download = HubDownload(name, revision, report, CONFIG_FILES if config_only else wanted)
+    if not _has_weights(download.folder, config_only) and (
+        models := models_among(list_files(name, revision))
+    ):
+        raise LoadError(f"{name} holds GGUF files: {tag_advice(name, models)}")
+    if not config_only:
+        download.add(_shards(download.folder))
+        _add_stand_ins(download)
     return download.folder
 
 
@@ -98,6 +113,28 @@ def _local_folder(name: str, contents: str) -> Path | None:
     if os.path.isfile(folder := os.path.expanduser(name)):
         raise LoadError(f"{name} is a file: give the folder with {contents}")
     return Path(folder) if os.path.isdir(folder) else None
+
+
+def _has_weights(folder: Path, config_only: bool) -> bool:
+    """Random weights need only the config."""
+    names = CONFIG_FILES[:1] if config_only else (_WEIGHTS_FILE, INDEX_FILE)
+    return any(os.path.exists(folder / name) for name in names)
+
+
+def _point_to_gguf_file(name: str, folder: Path) -> None:
+    # Large models have a folder for each quantization.
+    paths = (*folder.glob("*.gguf"), *folder.glob("*/*.gguf"))
+    if models := models_among(str(path.relative_to(folder)) for path in paths):
+        example = os.path.join(name, models[0])
+        raise LoadError(f"{name} holds GGUF files and no safetensors: give one, as in {example}")
+
+
+def _download_gguf(
+    repository: str, tag: str, revision: str | None, report: Callable[[Progress], None]
+) -> Path:
+    names = split_names(pick(repository, tag, list_files(repository, revision)))
+    download = HubDownload(repository, revision, report, list(map(glob.escape, names)))
+    return download.folder / names[0]
 
 
 def _shards(folder: Path) -> list[str]:

@@ -6,6 +6,8 @@ from typing import Any
 from headrace.checks import checked
 from headrace.errors import InvalidRequest, LoadError
 from headrace.model.files import read_json, refuse_settings
+from headrace.model.gguf.file import GgufFile
+from headrace.model.gguf.vocabulary import Vocabulary
 from headrace.sampler.params import SamplingParams
 
 # Settings that change which tokens are drawn, and the values at which they leave them alone.
@@ -53,6 +55,23 @@ def read_generation_config(folder: Path) -> tuple[SamplingParams, frozenset[int]
         reason = str(error).replace("max_tokens", "max_new_tokens")
         raise LoadError(f"{path}: {reason}") from None
     return defaults, _end_tokens(path, raw)
+
+
+def gguf_generation_config(file: GgufFile) -> tuple[SamplingParams, frozenset[int]]:
+    def setting(name: str, kind: type = float) -> Any:
+        return file.get(f"general.sampling.{name}", kind, None)
+
+    try:
+        defaults = SamplingParams(
+            temperature=setting("temp"),
+            top_k=setting("top_k", int),
+            top_p=setting("top_p"),
+            min_p=setting("min_p"),
+            repetition_penalty=setting("penalty_repeat"),
+        )
+    except InvalidRequest as error:
+        raise LoadError(f"{file.path}: in general.sampling, {error}") from None
+    return defaults, Vocabulary(file).end_tokens()
 
 
 def _end_tokens(path: Path, settings: dict[str, Any]) -> frozenset[int]:

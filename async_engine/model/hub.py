@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -18,6 +18,17 @@ from tqdm import tqdm
 
 from headrace.errors import LoadError
 from headrace.results import Progress
+
+
+def list_files(name: str, revision: str | None) -> list[str]:
+    """Those of the repository or, without the Hub, those that the cache has of it."""
+    try:
+        return [
+            file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or ()
+        ]
+    except Exception:  # A download meets the same obstacle, and knows what to make of each.
+        folder = HubDownload(name, revision, lambda _: None, ()).folder
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 class HubDownload:

@@ -73,18 +73,24 @@ class Replicas:
 
 
 def _fetch(model: str, options: EngineOptions, report: Callable[[Progress], None]) -> Path | None:
-    """Downloads all that the replicas need. Returns the tokenizer's folder, if there is one."""
+    """Downloads all that the replicas need. Returns where the tokenizer is, if there is one."""
     from headrace.model.files import find_model, find_tokenizer
 
     is_dummy = options.load_format == "dummy"
     tokenizer_folder = find_tokenizer(model, options, report)
     folder = find_model(model, options.revision, report, config_only=is_dummy)
+    if folder.is_file():
+        from headrace.model.gguf.file import GgufFile
+        from headrace.model.gguf.source import warn_of_widening
+
+        # What a replica logs does not reach the server's log.
+        warn_of_widening(GgufFile(folder))
     return tokenizer_folder or (None if is_dummy else folder)
 
 
 def _for_replicas(name: str) -> str:
     """They do not share this process's working directory."""
-    return str(Path(name).absolute()) if os.path.isdir(name) else name
+    return str(Path(name).absolute()) if os.path.exists(name) else name
 
 
 def _import_cluster(address: str | None) -> "Cluster":

@@ -38,7 +38,7 @@ def _transposed(matrix: Matrix, name: str) -> Matrix:
     return replace(
         matrix,
         parts=tuple(Stored(name, shape, (e, slice(None), half), True) for e, half in picks),
-        other_parts=(),
+        other_parts=matrix.parts,
         bias=tuple(Stored(f"{name}_bias", (matrix.experts, matrix.rows), pick) for pick in picks),
     )
 

@@ -42,7 +42,8 @@ def _experts(parts: Parts, index: int) -> Experts:
     )
 
     def stack_named(matrix: Matrix, name: str) -> Matrix:
-        return replace(matrix, parts=(matrix.other_parts[0]._replace(name=f"{at}.{name}.weight"),))
+        stack = matrix.other_parts[0]._replace(name=f"{at}.{name}.weight")
+        return replace(matrix, parts=(stack,), other_parts=matrix.parts)
 
     return replace(
         experts,

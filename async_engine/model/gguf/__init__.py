@@ -1,0 +1,1 @@
+"""GGUF files, presented as the checkpoints that llama.cpp's converter made them from."""
