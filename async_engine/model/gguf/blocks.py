@@ -16,6 +16,8 @@ Array = NDArray[Any]
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
+# Larger temporaries would leave the cache, and be paged in afresh each time.
+_WEIGHTS_AT_ONCE = 1 << 18
 _EACH_BYTE = 0x0101010101010101
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Twice the values of a 4-bit float, which makes them integers. The factors are halved instead.
@@ -26,7 +28,8 @@ class _BlockType(NamedTuple):
     scheme: Scheme
     layout: list[tuple[str, str]]
     """The fields of a block, as numpy names their types."""
-    codes: Callable[[Array], Array]
+    unpack: Callable[[Array, Array], None]
+    """Writes the blocks' codes, eight to a word, into its second argument."""
     levels: Callable[[Array], list[tuple[Array, ...]]]
     """Each level's factors as 16-bit patterns, and then any steps."""
 
@@ -51,78 +54,74 @@ def decode(rows: NDArray[np.uint8], kind: Type) -> Quantized | Tensor:
         return torch.from_numpy(rows).view(FLOATS[kind])
     if kind not in _KEPT:
         return torch.from_numpy(dequantize(rows, kind))
-    scheme, layout, codes, levels = _KEPT[kind]
+    scheme, layout, unpack, levels = _KEPT[kind]
     blocks = rows.reshape(-1).view(layout)
+    block_weights = GGML_QUANT_SIZES[kind][0]
+    codes = np.empty((len(blocks), block_weights), np.uint8)
+    for first in range(0, len(blocks), step := _WEIGHTS_AT_ONCE // block_weights):
+        unpack(blocks[first : first + step], codes[first : first + step].ravel().view(np.uint64))
 
     def by_row(numbers: Array, dtype: torch.dtype) -> Tensor:
-        # Not ascontiguousarray, which leaves a single block's field with the block's stride.
-        own = numbers if numbers.strides[-1] == numbers.itemsize else numbers.copy()
-        return torch.from_numpy(own.reshape(len(rows), -1).view(np.uint8)).view(dtype)
+        return torch.from_numpy(numbers.reshape(len(rows), -1).view(np.uint8)).view(dtype)
 
     factors = (
         Factors(by_row(numbers, scheme.scale.dtype), *(by_row(each, torch.int8) for each in steps))
         for numbers, *steps in levels(blocks)
     )
-    return Quantized(scheme, by_row(codes(blocks), torch.uint8), tuple(factors))
+    return Quantized(scheme, by_row(codes, torch.uint8), tuple(factors))
 
 
-def _spread(field: Array, bits: int, run: int, to_bit: int = 0) -> Array:
-    """A byte for each group of `bits` bits, which moves up to `to_bit`.
+def _spread(field: Array, bits: int, run: int, out: Array, to_bit: int = 0) -> Array:
+    """Fills `out` with a byte for each group of `bits` bits, which moves to `to_bit`.
 
     Each `run` bytes give their lowest groups first, then their next ones, and so on. The arithmetic
     is on whole words and the moves are of whole runs, since numpy is slow over short rows.
     """
     words = field.copy().view(np.uint64)
     mask = np.uint64(_EACH_BYTE * ((1 << bits) - 1) << to_bit)
-    spread = np.empty((words.nbytes // run, 8 // bits), f"V{run}")
-    groups = np.empty_like(words)
+    runs, groups = out.view(f"V{run}").reshape(-1, 8 // bits), np.empty_like(words)
     for index, bit in enumerate(range(0, 8, bits)):
         shift = np.right_shift if bit > to_bit else np.left_shift
         moved = words if bit == to_bit else shift(words, np.uint64(abs(bit - to_bit)), out=groups)
-        spread[:, index] = np.bitwise_and(moved, mask, out=groups).view(spread.dtype)
-    return spread.reshape(-1).view(np.uint64)
+        runs[:, index] = np.bitwise_and(moved, mask, out=groups).view(runs.dtype)
+    return out
 
 
-def _four_bits(blocks: Array) -> Array:
-    return _spread(blocks["low"], 4, 16)
+def _four_bits(blocks: Array, out: Array) -> None:
+    _spread(blocks["low"], 4, 16, out)
 
 
-def _five_bits(blocks: Array) -> Array:
-    codes = _four_bits(blocks)
+def _five_bits(blocks: Array, out: Array) -> None:
+    _four_bits(blocks, out)
     high = np.unpackbits(blocks["high"].copy().view(np.uint8), bitorder="little").view(np.uint64)
-    high <<= np.uint64(4)
-    codes |= high
-    return codes
+    out |= np.left_shift(high, np.uint64(4), out=high)
 
 
-def _eight_bits(blocks: Array) -> Array:
-    codes: Array = blocks["signed"].copy().view(np.uint8)
-    codes ^= 128
-    return codes
+def _eight_bits(blocks: Array, out: Array) -> None:
+    out.view("V32")[:] = blocks["signed"]
+    out ^= np.uint64(_EACH_BYTE * 128)
 
 
-def _four_bits_k(blocks: Array) -> Array:
-    return _spread(blocks["low"], 4, 32)
+def _four_bits_k(blocks: Array, out: Array) -> None:
+    _spread(blocks["low"], 4, 32, out)
 
 
-def _five_bits_k(blocks: Array) -> Array:
-    codes = _four_bits_k(blocks)
-    codes |= _spread(blocks["high"], 1, 32, to_bit=4)
-    return codes
+def _five_bits_k(blocks: Array, out: Array) -> None:
+    _four_bits_k(blocks, out)
+    out |= _spread(blocks["high"], 1, 32, np.empty_like(out), to_bit=4)
 
 
-def _six_bits_k(blocks: Array) -> Array:
-    codes = _spread(blocks["low"], 4, 64)
-    codes |= _spread(blocks["high"], 2, 32, to_bit=4)
-    return codes
+def _six_bits_k(blocks: Array, out: Array) -> None:
+    _spread(blocks["low"], 4, 64, out)
+    out |= _spread(blocks["high"], 2, 32, np.empty_like(out), to_bit=4)
 
 
 def _scale(blocks: Array) -> list[tuple[Array, ...]]:
-    return [(blocks["scale"],)]
+    return [(blocks["scale"].copy(),)]
 
 
 def _scale_and_offset(blocks: Array) -> list[tuple[Array, ...]]:
-    return [(blocks["scale"],), (blocks["offset"],)]
+    return [(blocks["scale"].copy(),), (blocks["offset"].copy(),)]
 
 
 def _six_bit_steps(blocks: Array) -> list[tuple[Array, ...]]:
@@ -133,14 +132,14 @@ def _six_bit_steps(blocks: Array) -> list[tuple[Array, ...]]:
         return np.stack([own & 0x3F3F3F3F, own >> 2 & 0x30303030 | nibbles & 0x0F0F0F0F], -1)
 
     return [
-        (blocks["scale"], steps(blocks["scale_steps"].copy(), shared)),
+        (blocks["scale"].copy(), steps(blocks["scale_steps"].copy(), shared)),
         # The file subtracts its minimum, so the sign bit flips.
         (blocks["minimum"] ^ 0x8000, steps(blocks["minimum_steps"].copy(), shared >> 4)),
     ]
 
 
 def _byte_steps(blocks: Array) -> list[tuple[Array, ...]]:
-    return [(blocks["scale"], blocks["steps"])]
+    return [(blocks["scale"].copy(), blocks["steps"].copy())]
 
 
 def _split_steps(blocks: Array) -> list[tuple[Array, ...]]:
@@ -149,7 +148,7 @@ def _split_steps(blocks: Array) -> list[tuple[Array, ...]]:
     steps = np.empty((len(blocks), 8), np.uint8)
     for index in range(8):
         steps[:, index] = low >> 4 * index & 15 | (high >> 2 * index & 3) << 4
-    return [(blocks["scale"], steps - np.uint8(32))]
+    return [(blocks["scale"].copy(), steps - np.uint8(32))]
 
 
 def _power_of_two(blocks: Array) -> list[tuple[Array, ...]]:
