@@ -139,7 +139,8 @@ class _Parser:
 
     def _new_name(self, taken: dict[str, Any]) -> str:
         # Errors quote names, and must stay one short line.
-        if len(name := self._strings(1)[0]) > 256 or not name.isprintable():
+        name = self._take(self._count("bytes in a name", 256)).decode("utf-8", "replace")
+        if not name.isprintable():
             raise self._damaged(f"{name[:40]!r} is not a name")
         if name in taken:
             raise self._damaged(f"it lists {name!r} twice")

@@ -133,8 +133,9 @@ class GgufTensors:
             self._tensor(stored, shape)
         known = {stored for stored, _ in needed}
         known |= {stored for name, stored in self._names.items() if name.startswith(model.unused)}
-        # The config has taken the ropes' factors.
-        spare = ("rope_", *(f"blk.{len(model.layers) + index}." for index in range(draft_layers)))
+        # The config has taken these.
+        known |= {f"rope_{kind}.weight" for kind in ("freqs", "factors_short", "factors_long")}
+        spare = tuple(f"blk.{len(model.layers) + index}." for index in range(draft_layers))
         for stored in self._tensors:
             if stored not in known and not stored.startswith(spare):
                 raise LoadError(f"{self._path} holds {stored}, which its architecture does not use")

@@ -73,6 +73,10 @@ def _backend(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
 
 
 def _sentencepiece(file: GgufFile, vocabulary: Vocabulary) -> Tokenizer:
+    for index, kind in vocabulary.marked.items():
+        # These are found in the text as it is. Only newer converters spell them so.
+        if kind == TokenKind.USER_DEFINED:
+            vocabulary.tokens[index] = vocabulary.tokens[index].replace(_SPACE, " ")
     scheme = "never"
     if file.get("tokenizer.ggml.add_space_prefix", bool, True):
         schemes = Literal["first", "always", "never"]
