@@ -99,6 +99,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(socket, "create_connection", connect_to_stand_in)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(time, "sleep", lambda _: None)  # The client waits between retries.
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -207,9 +208,70 @@ def test_folder_may_be_under_the_home_folder(monkeypatch, tmp_path):
 
 
 def test_file_given_for_its_folder_is_explained(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    with pytest.raises(LoadError, match=r"model\.gguf is a file"):
-        find(str(tmp_path / "model.gguf"))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(LoadError, match=r"model\.safetensors is a file"):
+        find(str(tmp_path / "model.safetensors"))
+
+
+SPLIT = ("Q8_0/tiny [1]-Q8_0-00001-of-00002.gguf", "Q8_0/tiny [1]-Q8_0-00002-of-00002.gguf")
+QUANTIZED = {
+    name: name.encode()
+    for name in (
+        *("tiny-Q4_K_M.gguf", "tiny-Q4_K.gguf", "tiny-IQ4_K.gguf", "tiny.f16.gguf", *SPLIT),
+        *("tiny-BF16.gguf", "tiny-BF16-00001-of-00002.gguf", "tiny-BF16-00002-of-00002.gguf"),
+        *("tiny-Q2_K.gguf", "tiny-UD-Q2_K.gguf", "mmproj-tiny-F16.gguf", "README.md"),
+    )
+}
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("q4_k_m", ["tiny-Q4_K_M.gguf"]),
+        ("Q4_K", ["tiny-Q4_K.gguf"]),
+        ("F16", ["tiny.f16.gguf"]),
+        ("BF16", ["tiny-BF16.gguf"]),
+        ("Q8_0", SPLIT),
+        ("tiny-Q2_K.gguf", ["tiny-Q2_K.gguf"]),
+    ],
+)
+def test_tag_downloads_its_gguf_files_alone_and_finds_them_without_the_hub(hub, tag, names):
+    hub.repository, reports = QUANTIZED, []
+    path = find_model(f"acme/tiny:{tag}", None, reports.append)
+
+    assert path.read_text() == names[0]
+    folder = path.parents[names[0].count("/")]
+    assert contents(folder) == {name: QUANTIZED[name] for name in names}
+    assert reports[-1].done == sum(map(len, names))
+    stop(hub)
+    assert find(f"acme/tiny:{tag}") == path
+
+
+@pytest.mark.parametrize(
+    ("repository", "name", "message"),
+    [
+        (QUANTIZED, "acme/tiny", "holds GGUF files: choose among Q8_0, BF16, .* acme/tiny:Q4_K_M"),
+        (QUANTIZED, "acme/tiny:Q3_K", "no file for Q3_K: choose among .*tiny-UD-Q2_K.gguf, f16"),
+        (QUANTIZED, "acme/tiny:Q2_K", "several files for Q2_K: .*tiny-Q2_K.gguf, tiny-UD-Q2_K"),
+        (QUANTIZED, "acme/typo:Q4_K", "acme/typo is neither a folder nor a model on the Hub"),
+        (QUANTIZED, "acme/gated:Q4_K", "is gated"),
+        (REPOSITORY, "acme/tiny:Q4_K", "has no GGUF file"),
+        (REPOSITORY, "./typo.gguf", "there is no file ./typo.gguf"),
+    ],
+)
+def test_gguf_file_that_is_not_found_gets_one_line_of_advice(hub, repository, name, message):
+    hub.repository = repository
+    with pytest.raises(LoadError, match=rf"^.*{message}.*\Z"):
+        find(name)
+
+
+def test_folder_of_gguf_files_points_to_one_unless_it_has_safetensors_too(tmp_path):
+    for name in ("mmproj-F16.gguf", "tiny-Q4_0.gguf"):
+        (tmp_path / name).touch()
+    with pytest.raises(LoadError, match=rf"give one, as in {tmp_path}/tiny-Q4_0\.gguf"):
+        find(str(tmp_path))
+    (tmp_path / "model.safetensors").touch()
+    assert find(str(tmp_path)) == tmp_path
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
