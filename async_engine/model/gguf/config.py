@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.errors import LoadError
-from headrace.model.files import refuse_settings
 from headrace.model.gguf.file import GgufFile
 from headrace.model.gguf.rope import plain_rope, rope_parameters
 from headrace.model.gguf.settings import Count, Factor, GgufSettings, Size
@@ -41,7 +40,9 @@ def config_of(file: GgufFile) -> Config:
             f"safetensors, or a GGUF file of {', '.join(sorted(_ARCHITECTURES))}"
         )
     neutral = {f"{architecture}.{key}": values for key, values in _NEUTRAL.items()}
-    refuse_settings(file.path, file.metadata, neutral | _NEUTRAL_IN_FULL)
+    for key, values in (neutral | _NEUTRAL_IN_FULL).items():
+        if key in file.metadata and (value := file.metadata[key]) not in values:
+            raise LoadError(f"{file.path}: {key} is {value!r:.60}, which is not implemented")
     settings = GgufSettings(file)
     common = _common(settings)
     return common | _ARCHITECTURES[architecture](settings, common)
