@@ -83,6 +83,8 @@ async def serve(
             log.error(f"cannot listen on {host}:{port}, try another --port or --host: {error}")
             return 1
         log.info("listening", url=url, model=model, max_connections=served.limits.max_connections)
+        # Imports leave so many objects that the usual collections would add a second.
+        gc.set_threshold(500_000)
         try:
             engine = await _load(stack, model, options, replicas)
         except LoadError as error:

@@ -1,23 +1,18 @@
 """An ordered queue for back ends whose work is Python calls into torch."""
 
 import asyncio
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
-import torch
-
 from headrace.backends.daemon import Daemon
 from headrace.backends.device import Landed
+from headrace.backends.torch_threads import set_own_torch_threads
 from headrace.sampler.rows import Masks
 from headrace.scheduling.scheduler import Capacity
 from headrace.scheduling.step import Step
-
-# Or one engine could take the count of another for the host's.
-_SETTING_THREADS = threading.Lock()
 
 
 class Runner(Protocol):
@@ -46,7 +41,7 @@ class ThreadedDevice:
         self._samples: deque[Future[Callable[[], Landed]]] = deque()
         try:
             if threads:
-                self._thread.submit(_set_own_torch_threads, threads).result()
+                self._thread.submit(set_own_torch_threads, threads).result()
             self._runner = self._thread.submit(make_runner).result()
         except BaseException:
             self._thread.stop()
@@ -86,15 +81,3 @@ class ThreadedDevice:
         del self._runner
         if self._after_close:
             self._after_close()
-
-
-def _set_own_torch_threads(count: int) -> None:
-    """torch keeps a count for each thread, but setting it also sets what new threads start with.
-
-    So a thread that ends at once puts the host's count back.
-    """
-    with _SETTING_THREADS:
-        restorer = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
-        torch.set_num_threads(count)
-        restorer.start()
-        restorer.join()

@@ -63,10 +63,6 @@ class MatrixReader:
         self._plain_scheme = INT8 if int8 and matrix.quantizable else None
         self.pieces = [self._piece(first, end) for first, end in pairwise(self._cuts())]
 
-    @property
-    def is_plain(self) -> bool:
-        return not any(part.encoded for part in self._parts)
-
     def slabs(self, piece: Piece, size: int) -> Iterator[Slab]:
         """Each has about `size` weights in each of its halves."""
         matrix = self._matrix

@@ -5,7 +5,7 @@ import torch
 
 from headrace.backends.cpu import library as native
 from headrace.backends.cpu.memory import NativeMemory, block_bytes, state_bytes
-from headrace.backends.cpu.packing import Packer
+from headrace.backends.cpu.packing import pack_weights
 from headrace.backends.cpu.program import Buffer
 from headrace.backends.cpu.queue import NativeQueue
 from headrace.backends.cpu.recorder import Recorder
@@ -15,7 +15,7 @@ from headrace.model.checkpoint import TensorSource
 from headrace.model.decoder import forward
 from headrace.model.description import Model
 from headrace.model.files import NotImplementedHere
-from headrace.model.weights import load_weights, weight_bytes
+from headrace.model.weights import weight_bytes
 from headrace.options import EngineOptions
 from headrace.sampler.rows import Masks, Samples
 from headrace.scheduling.step import Step
@@ -43,7 +43,7 @@ class CpuDevice:
         needed = weight_bytes(model, source, torch.bfloat16.itemsize, int8)
         is_plain = needed >= model.parameters * torch.bfloat16.itemsize
         check_weights_fit(needed, "quantization int8" if is_plain else None)
-        weights = load_weights(model, source, Packer(), int8)
+        weights = pack_weights(model, source, int8, threads)
         self.capacity = host_capacity(
             options, block_bytes(model), model.max_positions, state_bytes(model)
         )

@@ -3,7 +3,18 @@
 import ctypes
 import functools
 import importlib.util
-from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import (
+    c_bool,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
 from typing import Any
 
 import numpy as np
@@ -69,9 +80,13 @@ def library() -> ctypes.CDLL:
     for name, (result, arguments) in signatures.items():
         function = getattr(native, f"headrace_{name}")
         function.restype, function.argtypes = result, arguments
-    # This one waits for threads, so it gives the GIL up.
-    close = ctypes.CFUNCTYPE(None, c_void_p)(("headrace_close", native))
-    setattr(native, "headrace_close", close)  # noqa: B010
+    # These take longer, so they give the GIL up.
+    slow: dict[str, list[Any]] = {
+        "headrace_close": [c_void_p],
+        "headrace_place": [c_void_p, c_int, c_size_t, c_int, c_void_p, c_size_t],
+    }
+    for name, arguments in slow.items():
+        setattr(native, name, ctypes.CFUNCTYPE(None, *arguments)((name, native)))
     return native
 
 

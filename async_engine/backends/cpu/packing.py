@@ -3,19 +3,26 @@
 import contextlib
 import math
 import mmap
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from headrace.backends.cpu.program import MatrixFields
-from headrace.backends.cpu.words import padded, row_layout, row_words
+from headrace.backends.cpu.words import padded, row_layout, write_rows
+from headrace.backends.torch_threads import own_torch_threads, set_own_torch_threads
+from headrace.model.checkpoint import TensorSource
+from headrace.model.description import Model
 from headrace.model.pieces import Piece, Slab
+from headrace.model.weights import Weights, load_weights
 
 PANEL = 16
 BAND = 2 * PANEL
 _ARENA_BYTES = 128 << 20
+_MOST_UNWRITTEN_SLABS = 2
 
 
 def round_up(value: int, unit: int) -> int:
@@ -38,8 +45,23 @@ class PackedPiece(NamedTuple):
     """What the fields point to."""
 
 
-class Packer:
-    def __init__(self) -> None:
+def pack_weights(
+    model: Model, source: TensorSource, int8: bool, threads: int
+) -> Weights[PackedPiece]:
+    # One core writes a slab while the others read the next. More threads than cores would be far
+    # slower, since torch's spin while they wait for each other.
+    writer = ThreadPoolExecutor(1, "packer", set_own_torch_threads, (1,))
+    with own_torch_threads(max(1, threads - 1)), writer:
+        packer = _Packer(writer)
+        weights = load_weights(model, source, packer, int8)
+        packer.wait()
+    return weights
+
+
+class _Packer:
+    def __init__(self, writer: Executor) -> None:
+        self._writer = writer
+        self._writes: deque[Future[None]] = deque()
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def vector(self, values: Tensor) -> Tensor:
@@ -55,12 +77,9 @@ class Packer:
         # Gates and values alternate by panel, so that one band holds both.
         by_half = torch.unflatten(words, 1, (-1, halves)).transpose(1, 2)
         for expert, first_output, rows in slabs:
-            first_word = 0
-            for run in row_words(rows):
-                run = torch.unflatten(padded(run, 1, PANEL), 1, (-1, PANEL)).mT
-                target = by_half[expert].narrow(1, first_output // PANEL, run.shape[1])
-                target.narrow(2, first_word, run.shape[2]).copy_(run)
-                first_word += run.shape[2]
+            panels = by_half[expert, :, first_output // PANEL :]
+            self._writes.append(self._writer.submit(write_rows, rows, panels))
+            self.wait(_MOST_UNWRITTEN_SLABS)
         tensors = {"words": words}
         if bias is not None:
             tensors["bias"] = torch.stack([_banded(row.view(halves, -1)) for row in bias])
@@ -69,6 +88,10 @@ class Packer:
         for name, tensor in tensors.items():
             setattr(fields, name, tensor.data_ptr())
         return PackedPiece(piece, fields, list(tensors.values()))
+
+    def wait(self, until_left: int = 0) -> None:
+        while len(self._writes) > until_left:
+            self._writes.popleft().result()
 
     def _allocate(self, size: int) -> Tensor:
         # Every step reads every weight. Side by side they fill huge pages, which spares the TLB.

@@ -1,10 +1,9 @@
 """Turns each row of a matrix into the words that the kernels read (see native/codes.h)."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
+from headrace.backends.cpu.library import library
 from headrace.backends.cpu.program import Form, LevelFields, MatrixFields
 from headrace.model.quantized import Quantized, Scheme
 
@@ -12,7 +11,6 @@ _FORMS = {4: Form.FOUR_BITS, 5: Form.FIVE_BITS, 6: Form.SIX_BITS, 8: Form.EIGHT_
 _FACTOR_TYPES = torch.float16, torch.bfloat16, torch.float32
 _WORD = torch.int32.itemsize
 _WHOLE_ROW = 1 << 30
-_EACH_BYTE = 0x01010101
 
 
 def row_layout(scheme: Scheme | None, inputs: int) -> MatrixFields:
@@ -39,38 +37,29 @@ def row_layout(scheme: Scheme | None, inputs: int) -> MatrixFields:
     return fields
 
 
-def row_words(rows: Tensor | Quantized) -> Iterator[Tensor]:
-    """The rows' words in runs, each [..., row, word]."""
-    if not isinstance(rows, Quantized):
-        yield _as_words(rows.to(torch.bfloat16))
-        return
-    yield _packed(_as_words(padded(rows.codes, -1, rows.scheme.unit)), rows.scheme)
-    for level in rows.levels:
-        yield from (_as_words(numbers) for numbers in level if numbers is not None)
+def write_rows(rows: Tensor | Quantized, panels: Tensor) -> None:
+    """From [half, row, input] to [half, panel, word, output]."""
+    if isinstance(rows, Quantized):
+        numbers = [each for level in rows.levels for each in level if each is not None]
+        runs = [(padded(rows.codes, -1, rows.scheme.unit), rows.scheme.bits)]
+    else:
+        numbers, runs = [rows.to(torch.bfloat16)], []
+    runs += [(padded(each, -1, _WORD // each.itemsize), 8) for each in numbers]
+    first_word = 0
+    for run, bits in runs:
+        row_bytes = run.shape[-1] * run.itemsize
+        words = row_bytes * bits // 8 // _WORD
+        # The library checks no bounds, and narrow does.
+        count = -(-run.shape[1] // panels.shape[-1])
+        targets = panels.narrow(1, 0, count).narrow(2, first_word, words)
+        for half, target in zip(run.contiguous(), targets, strict=True):
+            library().headrace_place(
+                half.data_ptr(), len(half), row_bytes, bits, target.data_ptr(), target.stride(0)
+            )
+        first_word += words
 
 
 def padded(values: Tensor, dim: int, unit: int) -> Tensor:
     shape = list(values.shape)
     shape[dim] = -shape[dim] % unit
     return torch.cat((values, values.new_zeros(shape)), dim) if shape[dim] else values
-
-
-def _as_words(numbers: Tensor) -> Tensor:
-    flat = padded(numbers, -1, _WORD // numbers.itemsize).flatten().contiguous()
-    # A file may hold a tensor at any address.
-    aligned = flat.clone() if flat.storage_offset() * flat.itemsize % _WORD else flat
-    return aligned.view(torch.int32).view(*numbers.shape[:-1], -1)
-
-
-def _packed(words: Tensor, scheme: Scheme) -> Tensor:
-    if scheme.bits == 8:
-        return words
-    low = words if scheme.bits == 4 else words & 15 * _EACH_BYTE
-    nibbles = torch.add(low[..., 0::2], low[..., 1::2], alpha=16)
-    if scheme.bits == 4:
-        return nibbles
-    above, width = (words - low) >> 4, scheme.bits - 4
-    while width < 8:
-        above, width = torch.add(above[..., 0::2], above[..., 1::2], alpha=1 << width), 2 * width
-    by_unit = torch.unflatten(nibbles, -1, (above.shape[-1], -1))
-    return torch.cat((by_unit, above[..., None]), -1).flatten(-2)

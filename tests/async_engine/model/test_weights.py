@@ -14,16 +14,15 @@ from tests.support.models import random_model
 PEAK_OVER_SIZE = r"""
 import re, sys
 from pathlib import Path
-from headrace.backends.cpu.packing import Packer
+from headrace.backends.cpu.packing import pack_weights
 from headrace.model.checkpoint import Checkpoint
 from headrace.model.config import read_config
-from headrace.model.weights import load_weights
 
 def status(field):
     return 1024 * int(re.search(field + r":\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 def load(folder):
-    load_weights(read_config(folder), Checkpoint(folder, lambda _: None), Packer())
+    pack_weights(read_config(folder), Checkpoint(folder, lambda _: None), False, 2)
 
 small, large = map(Path, sys.argv[1:])
 load(small)

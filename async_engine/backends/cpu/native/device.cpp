@@ -177,8 +177,6 @@ struct Array {
 
 }  // namespace
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
 EXPORT bool headrace_supports(const char* instruction_set) { return find_kernels(instruction_set); }
 
 // Returns null if the threads cannot be started.

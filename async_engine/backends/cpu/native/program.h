@@ -185,5 +185,6 @@ extern const Kernels kPortableKernels, kEmulatedAvx512Kernels, kAvx2Kernels, kAv
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif
+#define EXPORT extern "C" __attribute__((visibility("default")))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLL PRAGMA(GCC unroll 16)

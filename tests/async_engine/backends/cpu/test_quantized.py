@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from headrace.backends import reference
-from headrace.backends.cpu.packing import Packer
+from headrace.backends.cpu.packing import pack_weights
 from headrace.model.pieces import MatrixReader
 from headrace.model.quantized import Factors, Quantized
 from headrace.model.weights import load_weights, weight_bytes
@@ -155,7 +155,7 @@ def test_same_bits_in_any_crowd_even_beside_nan(instruction_set, shape, schemes)
 def test_weights_stay_as_small_as_in_their_file(scheme, bits_in_a_file):
     model = shaped("llama", 64, hidden_size=512, intermediate_size=1024, vocab_size=128)
     source = QuantizedTensors(SCHEMES[scheme])
-    pieces = load_weights(model, source, Packer()).matrices.values()
+    pieces = pack_weights(model, source, False, 2).matrices.values()
     taken = sum(tensor.nbytes for (piece,) in pieces for tensor in piece.tensors)
     assert 1 <= taken / (model.parameters * bits_in_a_file / 8) < 1.1
     assert weight_bytes(model, source, 2) == pytest.approx(taken, rel=0.01)
