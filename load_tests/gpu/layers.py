@@ -10,8 +10,9 @@ import torch
 from headrace.backends.cuda.batch import Batch, pack_batch
 from headrace.backends.cuda.experts import mix_experts
 from headrace.backends.cuda.gpu import Gpu
+from headrace.backends.cuda.packing import Placed
 from headrace.backends.cuda.recurrent import read_by_delta_rule
-from headrace.backends.torch_memory import Linear, Memory
+from headrace.backends.torch_memory import Memory
 from headrace.model.description import Convolution, DeltaRule, Experts, Norm
 from headrace.model.stored import Matrix, Vector
 from headrace.model.weights import Weights
@@ -40,8 +41,8 @@ def experts_work(gpu: Gpu, sizes: LayerSizes) -> Work:
     down = Matrix(hidden, width, (), experts=count)
     experts = Experts(Matrix(count, hidden, ()), gate_up, down, chosen)
     matrices = {
-        matrix: Linear(random(count, matrix.rows, matrix.inputs) * matrix.inputs**-0.5, None)
-        for matrix in (gate_up, down)
+        m: (Placed(m.rows, random(count * m.rows, m.inputs) * m.inputs**-0.5),)
+        for m in (gate_up, down)
     }
     x, logits = random(sizes.rows, hidden), random(sizes.rows, count)
     picked = len(set(logits.topk(chosen).indices.flatten().tolist()))

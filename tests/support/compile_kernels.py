@@ -1,11 +1,14 @@
 """Starts the CUDA back end with each launch turned into a compile, and prints what was built.
 
-    python -m tests.support.compile_kernels CAPABILITY SHAPE
+    python -m tests.support.compile_kernels CAPABILITY SHAPE [SCHEMES]
+
+SCHEMES are joined by `+`, and `reordered` among them gives every quantized piece an order.
 
 Its tensors are on torch's meta device, which holds no values. So any read of a device value on the
 host, which on a GPU would be a hidden synchronisation, raises here.
 """
 
+import itertools
 import json
 import random
 import subprocess
@@ -13,6 +16,7 @@ import sys
 import tempfile
 import types
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 
 from headrace.backends.cuda import runner as cuda
 from headrace.model.description import Norm
+from headrace.model.pieces import Piece
 from headrace.model.stored import Matrix, Vector, constant
 from headrace.model.weights import Weights
 from headrace.options import EngineOptions
@@ -29,6 +34,7 @@ from headrace.sampler.settings import Settings
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.sequence import TokenSequence
 from tests.support.gpu import HostGpu
+from tests.support.quantized import SCHEMES
 from tests.support.real_shapes import FAMILY_SHAPES, real_shape
 
 
@@ -44,13 +50,23 @@ class MetaGpu(HostGpu):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
 
-def place_without_reading(model, source, placer):
+def place_without_reading(scheme_names, model, source, placer, int8):
+    """Matrices take the schemes in turn. Of several, one with a few parts gets two pieces."""
+    names = [name for name in scheme_names if name != "reordered"]
+    schemes = itertools.cycle([SCHEMES[name] for name in names] or [None])
+
     def place(matrix):
-        bias = torch.empty(matrix.experts, matrix.rows) if matrix.bias else None
-        return placer.matrix(matrix, (), bias)
+        count = 2 if len(names) > 1 and len(matrix.parts) > 1 else 1
+        rows = matrix.rows // count
+        for first in range(0, matrix.rows, rows):
+            scheme, orders = next(schemes) if matrix.quantizable else None, None
+            if scheme and "reordered" in scheme_names:
+                orders = torch.empty(matrix.experts, matrix.inputs)
+            bias = torch.empty(matrix.experts, rows) if matrix.bias else None
+            yield placer.piece(Piece(matrix, first, rows, scheme, orders), (), bias)
 
     return Weights(
-        {matrix: place(matrix) for matrix in model.parts(Matrix)},
+        {matrix: tuple(place(matrix)) for matrix in model.parts(Matrix)},
         {vector: placer.vector(torch.empty(vector.shape)) for vector in model.parts(Vector)},
     )
 
@@ -99,10 +115,14 @@ def serve_a_mixed_load(runner):
 
 
 def describe(kernel):
+    constants = {
+        kernel.src.fn.arg_names[at[0]]: value for at, value in kernel.src.constants.items()
+    }
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "is_for_one_row": constants.get("row_block") == 1,
         "spills": spills(kernel),
     }
 
@@ -114,12 +134,12 @@ def spills(kernel):
     return b"STACK:0 " not in usage
 
 
-def main(capability, shape):
+def main(capability, shape, schemes=""):
     launches = compile_instead_of_launching(int(capability))
     model = real_shape(shape)
     if shape not in FAMILY_SHAPES:
         model = with_a_window(model, head_norms=shape == "8b")
-    cuda.load_weights = place_without_reading
+    cuda.load_weights = partial(place_without_reading, schemes.split("+") if schemes else [])
     runner = cuda.CudaRunner(MetaGpu(0), model, None, model.vocab_size, EngineOptions())
     warmed = set(launches)
     launches.clear()

@@ -1,4 +1,4 @@
-"""Routed experts in five launches, whose shapes and grids do not depend on the routing.
+"""Routed experts in a few launches, whose shapes and grids do not depend on the routing.
 
 A *pick* is one row's choice of one expert. Row r's picks are numbered from r * chosen, best first.
 """
@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.backends.cuda.batch import FUSED, POSITION, TOKEN_WORDS
-from headrace.backends.cuda.row_kernels import COLUMN_TILE, NOTHING, activate
-from headrace.backends.torch_memory import Linear
+from headrace.backends.cuda.packing import Packed, Placed
+from headrace.backends.cuda.row_kernels import COLUMN_TILE, NOTHING, activate, activated, reordered
+from headrace.backends.cuda.weight_tiles import weight_tile
 from headrace.model.description import Experts
 from headrace.model.weights import Weights
 
@@ -22,7 +23,7 @@ _TALL_TILE = 64, 128, 128
 
 
 def mix_experts(
-    tokens: Tensor, x: Tensor, router_logits: Tensor, experts: Experts, weights: Weights[Linear]
+    tokens: Tensor, x: Tensor, router_logits: Tensor, experts: Experts, weights: Weights[Placed]
 ) -> Tensor:
     """`tokens` only tells which rows are padding. Those pick no expert, and their result is 0."""
     (rows, width), count, chosen = x.shape, experts.gate_up.experts, experts.chosen
@@ -50,29 +51,39 @@ def mix_experts(
     # The most that any routing needs: each expert's last tile may hold a single pick.
     tiles = min(picks, (picks + count * (pick_block - 1)) // pick_block)
     for matrix in (experts.gate_up, experts.down):
-        output_block = weight_rows // (2 if matrix.gated else 1)
-        products = x.new_empty(picks, matrix.outputs)
-        _grouped_product[tiles * triton.cdiv(matrix.outputs, output_block),](
-            groups,
-            sizes,
-            rows,
-            x,
-            *weights.matrices[matrix],
-            products,
-            matrix.gated,
-            *experts.activation,
-            picks_per_input=picks // len(x),
-            experts=count,
-            outputs=matrix.outputs,
-            inputs=matrix.inputs,
-            expert_block=expert_block,
-            pick_block=pick_block,
-            output_block=output_block,
-            input_block=row_bytes // x.itemsize,
-            num_stages=3,
-            **FUSED,
-        )
+        pieces = weights.matrices[matrix]
+        # A program can apply the gate only if one piece has both halves.
+        halves = 2 if matrix.gated and len(pieces) == 1 else 1
+        products, first = x.new_empty(picks, matrix.rows // halves), 0
+        for piece in pieces:
+            inputs = reordered(x, piece.orders, picked)
+            outputs, output_block = piece.rows // halves, weight_rows // halves
+            _grouped_product[tiles * triton.cdiv(outputs, output_block),](
+                groups,
+                sizes,
+                rows,
+                inputs,
+                piece.weight,
+                piece.bias,
+                products[:, first:],
+                products.stride(0),
+                halves == 2,
+                *experts.activation,
+                picks_per_input=picks // len(inputs),
+                experts=count,
+                outputs=outputs,
+                inputs=matrix.inputs,
+                expert_block=expert_block,
+                pick_block=pick_block,
+                output_block=output_block,
+                input_block=row_bytes // x.itemsize,
+                num_stages=3,
+                **FUSED,
+            )
+            first += outputs
         x = products
+        if x.shape[1] > matrix.outputs:
+            x = activated(x[:, : matrix.outputs], x[:, matrix.outputs :], experts.activation)
 
     mixed = x.new_empty(rows, width)
     _add_picks[rows, triton.cdiv(width, COLUMN_TILE.value)](
@@ -143,9 +154,10 @@ def _grouped_product(
     sizes: tl.tensor,
     rows: tl.tensor,
     x: tl.tensor,  # [picks / picks_per_input, inputs]
-    weight: tl.tensor,  # [experts, outputs or twice as many, inputs]
+    weight: Packed | tl.tensor,  # [experts, outputs or twice as many, inputs]
     bias: tl.tensor | None,
     products: tl.tensor,  # out: [picks, outputs]
+    stride: tl.constexpr,
     gated: tl.constexpr,
     slope: tl.constexpr,
     cubic: tl.constexpr,
@@ -175,27 +187,27 @@ def _grouped_product(
     picks = tl.load(groups + expert * rows + members, present, 0).to(tl.int64)
 
     columns, depths = strip * output_block + tl.arange(0, output_block), tl.arange(0, input_block)
-    inside = (columns < outputs)[None, :]
-    weight_rows = (expert * (2 if gated else 1) * outputs + columns)[None, :]
+    weight_rows = expert * (2 if gated else 1) * outputs + tl.minimum(columns, outputs - 1)
     sources = x + (picks // picks_per_input * inputs)[:, None] + depths[None, :]
-    weights = weight + weight_rows * inputs + depths[:, None]
     sums = tl.zeros((pick_block, output_block), tl.float32)
     values = tl.zeros((pick_block, output_block), tl.float32)
     for done in range(0, inputs, input_block):
         x_tile = tl.load(sources + done, present[:, None] & (depths < inputs - done)[None, :], 0.0)
-        wanted = (depths < inputs - done)[:, None] & inside
-        sums = tl.dot(x_tile, tl.load(weights + done, wanted, 0.0), sums, input_precision="ieee")
+        weights = weight_tile(weight, weight_rows, done, inputs, input_block)
+        sums = tl.dot(x_tile, weights.to(x_tile.dtype).trans(1, 0), sums, input_precision="ieee")
         if gated:
-            value_weights = tl.load(weights + outputs * inputs + done, wanted, 0.0)
-            values = tl.dot(x_tile, value_weights, values, input_precision="ieee")
+            weights = weight_tile(weight, weight_rows + outputs, done, inputs, input_block)
+            values = tl.dot(
+                x_tile, weights.to(x_tile.dtype).trans(1, 0), values, input_precision="ieee"
+            )
     if bias is not None:
-        sums += tl.load(bias + weight_rows, inside, 0.0).to(tl.float32)
+        sums += tl.load(bias + weight_rows).to(tl.float32)[None, :]
         if gated:
-            values += tl.load(bias + weight_rows + outputs, inside, 0.0).to(tl.float32)
+            values += tl.load(bias + weight_rows + outputs).to(tl.float32)[None, :]
     if gated:
         sums = activate(sums, values, slope, cubic, limit, value_offset)
-    targets = products + picks[:, None] * outputs + columns[None, :]
-    tl.store(targets, sums, present[:, None] & inside)
+    targets = products + picks[:, None] * stride + columns[None, :]
+    tl.store(targets, sums, present[:, None] & (columns < outputs)[None, :])
 
 
 @triton.jit

@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from headrace.backends.cuda import row_kernels
 from headrace.backends.cuda.attention import PagedAttention
 from headrace.backends.cuda.batch import FUSED, Batch
 from headrace.backends.cuda.experts import mix_experts
+from headrace.backends.cuda.packing import Placed
+from headrace.backends.cuda.products import Products
 from headrace.backends.cuda.recurrent import convolve, read_by_delta_rule
 from headrace.backends.cuda.rope import make_rotations, rope_and_store
-from headrace.backends.torch_memory import Linear, Memory
+from headrace.backends.cuda.row_kernels import column_tiles
+from headrace.backends.torch_memory import Memory
 from headrace.model.description import (
     SILU,
     Activation,
@@ -32,7 +34,8 @@ from headrace.model.weights import Weights
 class Resident:
     """What stays on the device from step to step, at addresses that graphs remember."""
 
-    weights: Weights[Linear]
+    weights: Weights[Placed]
+    products: Products
     memory: Memory
     attentions: dict[Attention, PagedAttention]
     frequencies: dict[Rope, Tensor]
@@ -49,10 +52,11 @@ class CudaOps:
         self._batch = batch
 
     def embed(self, table: Matrix, scale: float) -> Tensor:
-        tokens, weight, width = self._batch.tokens, self._matrices[table].weight, table.inputs
-        embedded = weight.new_empty(len(tokens), width)
-        row_kernels.embed[len(tokens),](
-            tokens, self._resident.last_tokens, weight, embedded, float(scale), **_whole_row(width)
+        tokens, last_tokens = self._batch.tokens, self._resident.last_tokens
+        (piece,), width = self._matrices[table], table.inputs
+        embedded = self._resident.logits.new_empty(len(tokens), width)
+        row_kernels.embed[column_tiles(embedded)](
+            tokens, last_tokens, piece.weight, piece.orders, embedded, float(scale), width, **FUSED
         )
         return embedded
 
@@ -72,36 +76,24 @@ class CudaOps:
         x *= self._vectors[factor]
 
     def add(self, x: Tensor, update: Tensor, share: Tensor | None = None) -> None:
-        row_kernels.add[_tiles(x)](x, update, share, x.shape[1], **FUSED)
+        row_kernels.add[column_tiles(x)](x, update, share, x.shape[1], **FUSED)
 
     def softcap(self, x: Tensor, cap: float) -> None:
-        row_kernels.softcap[_tiles(x)](x, float(cap), x.shape[1], **FUSED)
+        row_kernels.softcap[column_tiles(x)](x, float(cap), x.shape[1], **FUSED)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        weight, bias = self._matrices[matrix]
-        if matrix is not self._resident.head:
-            return functional.linear(x, weight[0], None if bias is None else bias[0])
-        # Into one buffer, or each graph would keep logits of its own.
-        logits = torch.mm(x, weight[0].T, out=self._resident.logits[: len(x)])
-        return logits if bias is None else logits.add_(bias)
+        resident = self._resident
+        # The logits go into one buffer, or each graph would keep its own.
+        is_head = matrix is resident.head
+        out = resident.logits[: len(x)] if is_head else x.new_empty(len(x), matrix.rows)
+        return resident.products.multiply(x, self._matrices[matrix], out)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
         both = self.linear(x, matrix)
         return self.gate(both[:, : matrix.outputs], both, 1, activation)
 
     def gate(self, gates: Tensor, values: Tensor, group: int, activation: Activation) -> Tensor:
-        gated, width = gates.new_empty(gates.shape), gates.shape[1]
-        row_kernels.gate[_tiles(gates)](
-            gates,
-            values[:, group * width :],
-            gated,
-            gates.stride(0),
-            values.stride(0),
-            width,
-            *activation,
-            **FUSED,
-        )
-        return gated
+        return row_kernels.activated(gates, values[:, group * gates.shape[1] :], activation)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         # Rows are dropped only in a step without padding, so any of its tokens will do for them.
@@ -145,8 +137,3 @@ def _whole_row(width: int) -> dict[str, int]:
     """Arguments for a kernel whose program holds a row, at about eight elements a thread."""
     block = next_power_of_2(width)
     return {"width": width, "block": block, "num_warps": min(16, max(1, block // 256))} | FUSED
-
-
-def _tiles(x: Tensor) -> tuple[int, int]:
-    """The grid of a kernel whose program holds a tile of one row's columns."""
-    return len(x), cdiv(x.shape[1], row_kernels.COLUMN_TILE.value)

@@ -2,31 +2,69 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from headrace.backends.cuda.batch import SLOT, TOKEN_ID, TOKEN_WORDS
+from headrace.backends.cuda.batch import FUSED, SLOT, TOKEN_ID, TOKEN_WORDS
+from headrace.backends.cuda.packing import Packed
+from headrace.backends.cuda.weight_tiles import weight_tile
+from headrace.model.description import Activation
 
 COLUMN_TILE = tl.constexpr(1024)
 NOTHING = tl.constexpr(float("-inf"))
 _NO_LIMIT = tl.constexpr(float("inf"))
 
 
+def column_tiles(x: Tensor) -> tuple[int, int]:
+    """The grid of a kernel whose program holds a tile of one row's columns."""
+    return len(x), triton.cdiv(x.shape[1], COLUMN_TILE.value)
+
+
 @triton.jit
 def embed(
     tokens: tl.tensor,
     last_tokens: tl.tensor,  # [slots]
-    table: tl.tensor,  # [vocab, width]
+    table: Packed | tl.tensor,  # [vocab, width]
+    order: tl.tensor | None,  # [width]
     embedded: tl.tensor,  # out: [tokens, width]
     scale: tl.tensor,
     width: tl.constexpr,
-    block: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMN_TILE
     token_id = tl.load(tokens + row * TOKEN_WORDS + TOKEN_ID)
     if token_id < 0:
         token_id = tl.load(last_tokens + tl.load(tokens + row * TOKEN_WORDS + SLOT))
-    columns = tl.arange(0, block)
-    values = tl.load(table + token_id.to(tl.int64) * width + columns, columns < width)
-    tl.store(embedded + row * width + columns, values.to(tl.float32) * scale, columns < width)
+    values = weight_tile(table, token_id + tl.zeros((1,), tl.int64), first, width, COLUMN_TILE)
+    columns = (first + tl.arange(0, COLUMN_TILE))[None, :]
+    inside = columns < width
+    if order is not None:
+        columns = tl.load(order + columns, inside, 0)
+    tl.store(embedded + row * width + columns, values.to(tl.float32) * scale, inside)
+
+
+def reordered(x: Tensor, orders: Tensor | None, picked: Tensor | None = None) -> Tensor:
+    """`x` with its columns in a piece's order. `picked` makes it a row for each expert's pick."""
+    if orders is None:
+        return x
+    out = x.new_empty(len(x if picked is None else picked), x.shape[1])
+    _reorder[column_tiles(out)](x, orders, picked, out, len(out) // len(x), x.shape[1], **FUSED)
+    return out
+
+
+@triton.jit
+def _reorder(
+    x: tl.tensor,
+    orders: tl.tensor,  # [experts, width]
+    picked: tl.tensor | None,  # each pick's expert, or -1 in padding
+    out: tl.tensor,
+    picks_per_input: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE)
+    if picked is not None:
+        orders += tl.maximum(tl.load(picked + row), 0) * width
+    sources = x + row // picks_per_input * width + tl.load(orders + columns, columns < width, 0)
+    tl.store(out + row * width + columns, tl.load(sources), columns < width)
 
 
 @triton.jit
@@ -82,6 +120,13 @@ def softcap(x: tl.tensor, cap: tl.constexpr, width: tl.constexpr) -> None:
 def softcapped(x: tl.tensor, cap: tl.constexpr) -> tl.tensor:
     # Triton has a tanh only in NVIDIA's library, which its interpreter cannot call.
     return cap - 2 * cap / (1 + tl.exp(x * (2 / cap)))
+
+
+def activated(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    """Either may be some columns of a wider tensor."""
+    gated, strides = gates.new_empty(gates.shape), (gates.stride(0), values.stride(0))
+    gate[column_tiles(gates)](gates, values, gated, *strides, gates.shape[1], *activation, **FUSED)
+    return gated
 
 
 @triton.jit

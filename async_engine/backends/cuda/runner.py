@@ -13,10 +13,12 @@ from headrace.backends.cuda.batch import Batch, BlockTables, pack_batch
 from headrace.backends.cuda.gpu import Gpu
 from headrace.backends.cuda.graphs import DecodeGraphs
 from headrace.backends.cuda.ops import CudaOps, Resident
+from headrace.backends.cuda.packing import CudaPlacer
+from headrace.backends.cuda.products import Products
 from headrace.backends.cuda.warm_up import warm_up_steps
 from headrace.backends.device import Landed
 from headrace.backends.state_room import state_room
-from headrace.backends.torch_memory import TorchPlacer, allocate, block_bytes, state_bytes
+from headrace.backends.torch_memory import allocate, block_bytes, state_bytes
 from headrace.cache.block_pool import blocks_for
 from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
@@ -46,11 +48,14 @@ class CudaRunner:
         options: EngineOptions,
     ) -> None:
         dtype, device = _dtype(model, options), gpu.device
-        self.description = f"cuda ({gpu.name}, {str(dtype).removeprefix('torch.')})"
+        traits = gpu.name, str(dtype).removeprefix("torch."), options.quantization
+        self.description = f"cuda ({', '.join(filter(None, traits))})"
         self._gpu, self._model = gpu, model
         self._graphs: DecodeGraphs | None = None
         with _on_out_of_memory("the weights: use a smaller model, or free the GPU of other work"):
-            weights = load_weights(model, source, TorchPlacer(dtype, device))
+            int8 = options.quantization == "int8"
+            weights = load_weights(model, source, CudaPlacer(dtype, device), int8)
+            products = Products(weights.matrices.items(), dtype, device, gpu.processors)
 
         gpu.drop_cache()
         room = state_room(options, state_bytes(model), gpu.free_bytes(), DEFAULT_MAX_RUNNING)
@@ -66,6 +71,7 @@ class CudaRunner:
             self._tables = BlockTables(slots, model.max_positions, device, gpu.upload)
             self._resident = Resident(
                 weights,
+                products,
                 memory,
                 attentions,
                 {rope: gpu.upload(np.array(rope.frequencies, np.float32)) for rope in model.ropes},
@@ -76,7 +82,9 @@ class CudaRunner:
             )
             gpu.drop_cache()
             # What these steps take stays in torch's cache, so the pool is sized around it.
-            for step, masks in warm_up_steps(self.capacity, model.max_positions, vocab_size):
+            for step, masks in warm_up_steps(
+                self.capacity, model.max_positions, vocab_size, products.fewest_rows
+            ):
                 self.forward(step)
                 self.sample(step, masks)()
 

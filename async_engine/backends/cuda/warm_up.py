@@ -1,6 +1,6 @@
 """Made-up steps that reach every kernel variant, and the most working memory a step can take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,12 +12,19 @@ from headrace.scheduling.step import Span, Step
 
 
 def warm_up_steps(
-    capacity: Capacity, positions: int, vocab_size: int
+    capacity: Capacity, positions: int, vocab_size: int, token_counts: Iterable[int]
 ) -> Iterator[tuple[Step, Masks]]:
-    """They use block 0 alone. No sequence reads the states that they leave in the slots."""
+    """They use block 0 alone. No sequence reads the states that they leave in the slots.
+
+    Each of `token_counts` gets a step of less than twice as many tokens, if a step can hold them.
+    """
     rows = min(capacity.slots, capacity.step_tokens)
-    longest = min(positions, -(-capacity.step_tokens // rows))
-    for sequences, length in ((rows, longest), (1, 2), (1, 1)):
+    counts = (count for count in token_counts if count < capacity.step_tokens)
+    sizes = [
+        (min(rows, count), min(positions, -(-count // rows)))
+        for count in (capacity.step_tokens, *counts)
+    ]
+    for sequences, length in (*sizes, (1, 2), (1, 1)):
         slots = range(sequences)
         yield (
             Step(

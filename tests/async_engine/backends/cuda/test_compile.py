@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.support.quantized import SCHEMES
 from tests.support.real_shapes import FAMILY_SHAPES
 
 pytestmark = pytest.mark.kernels
@@ -28,11 +29,18 @@ FURTHER_KERNELS = {
     "qwen-3.5-27b": {"gate", *DELTA_RULE},
     "qwen-3.5-512-experts": {"gate", "add", *EXPERTS, *DELTA_RULE},
 }
-QUICK = [("80", "0.5b"), ("90", "8b"), ("90", "qwen-3.5-512-experts")]
+PACKED = {"_packed_product", "_add_splits", "_unpack"}
+QUICK = [("80", "0.5b"), ("90", "8b", "q4_k+q6_k"), ("90", "qwen-3.5-512-experts")]
+MODELS = [
+    *((shape,) for shape in ("0.5b", "8b", *FAMILY_SHAPES)),
+    *((shape, scheme) for shape in ("0.5b", "gpt-oss-20b") for scheme in SCHEMES),
+    ("8b", "q4_k+q6_k"),
+    ("gemma-4-26b", "awq+q5_k+fp8+reordered"),
+]
 SLOW = [
-    pytest.param(target, marks=pytest.mark.families)
-    for target in itertools.product(("80", "90"), ("0.5b", "8b", *FAMILY_SHAPES))
-    if target not in QUICK
+    pytest.param((target, *model), marks=pytest.mark.families)
+    for target, model in itertools.product(("80", "90"), MODELS)
+    if (target, *model) not in QUICK
 ]
 # What sm_86 and sm_89 allow, the least of any supported card.
 SHARED_BYTES = 99 << 10
@@ -50,8 +58,10 @@ def report(request, pytestconfig):
     )
     assert finished.returncode == 0, finished.stderr[-4000:]
     report = json.loads(finished.stdout)
-    assert report["target"] == int(request.param[0])
-    return report | {"kernels": KERNELS | FURTHER_KERNELS.get(request.param[1], {"gate"})}
+    target, shape, *schemes = request.param
+    assert report["target"] == int(target)
+    kernels = KERNELS | FURTHER_KERNELS.get(shape, {"gate"}) | (PACKED if schemes else set())
+    return report | {"kernels": kernels | ({"_reorder"} if "reordered" in str(schemes) else set())}
 
 
 def test_every_kernel_compiles_within_shared_memory_and_registers(report):
@@ -60,8 +70,9 @@ def test_every_kernel_compiles_within_shared_memory_and_registers(report):
     assert [kernel for kernel in report["warmed"] if kernel["spills"]] == []
 
 
-def test_attention_and_experts_run_on_tensor_cores(report):
-    products = [k for k in report["warmed"] if k["name"] in ("_attend", "_grouped_product")]
+def test_attention_and_products_of_several_rows_run_on_tensor_cores(report):
+    names = "_attend", "_grouped_product", "_packed_product"
+    products = [k for k in report["warmed"] if k["name"] in names and not k["is_for_one_row"]]
     assert [kernel for kernel in report["warmed"] if kernel["tensor_cores"]] == products
 
 

@@ -36,7 +36,7 @@ def an_attention(heads, kv_heads, dim, **settings):
 def test_embedding_reads_the_token_that_each_slot_drew_last(dtype, scale):
     table = a_matrix(101, 37)
     bench = OpBench(dtype, [table], [(0, 3), (5, 1)])
-    expected = bench.weights.matrices[table].weight[0, [0, 1, 11, 10]] * scale
+    expected = bench.weights.matrices[table][0].weight[0, [0, 1, 11, 10]] * scale
     assert torch.equal(bench.ops.embed(table, scale).cpu(), expected)
 
 

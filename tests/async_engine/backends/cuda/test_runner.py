@@ -21,6 +21,7 @@ from tests.support.devices import (
     row_errors,
 )
 from tests.support.gpu import DTYPES, open_gpu
+from tests.support.quantized import SCHEMES, QuantizedTensors
 
 pytestmark = pytest.mark.kernels
 
@@ -28,9 +29,9 @@ TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}
 
 
-def open_runner(config, **options):
+def open_runner(config, source=None, **options):
     options = EngineOptions(**{"max_running": 4, "step_tokens": 4} | options)
-    return CudaRunner(open_gpu(), config, RandomTensors(), config.vocab_size, options)
+    return CudaRunner(open_gpu(), config, source or RandomTensors(), config.vocab_size, options)
 
 
 def logits_of(runner):
@@ -65,6 +66,34 @@ def test_logits_match_the_reference_as_graphs_and_launches_take_turns(dtype):
     with open_backend("reference", config, RandomTensors()) as reference:
         expected = all_logits(reference, sequences)
     assert row_errors(torch.cat(actual), torch.cat(expected)).max() < TOLERANCE[dtype]
+
+
+def check_quantized(config, source):
+    sequences = [random_tokens(length, 101, length) for length in (5, 3)]
+    runner = open_runner(config, source, dtype="float32", max_running=8, step_tokens=1)
+
+    actual = all_logits(logits_of(runner), sequences, chunks=(1, 3))
+
+    with open_backend("reference", config, source) as reference:
+        expected = all_logits(reference, sequences)
+    assert row_errors(torch.cat(actual), torch.cat(expected)).max() < TOLERANCE["float32"]
+
+
+def test_quantized_model_matches_the_reference():
+    config = described(
+        "qwen2", num_hidden_layers=1, vocab_size=101, tie_word_embeddings=True, **ONE_HEAD
+    )
+    check_quantized(config, QuantizedTensors(SCHEMES["q4_k"], SCHEMES["q6_k"]))
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("reordered", [False, True])
+@pytest.mark.parametrize(
+    "family", ["llama", "mixtral", "gpt_oss", "gemma4_text", "qwen3_5_moe_text"]
+)
+def test_family_with_every_scheme_matches_the_reference(family, reordered):
+    source = QuantizedTensors(*SCHEMES.values(), None, reordered=reordered)
+    check_quantized(described(family), source)
 
 
 def test_slot_that_changes_hands_reads_its_new_blocks():
