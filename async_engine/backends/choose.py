@@ -38,10 +38,11 @@ def open_device(
 
         return ThreadedDevice(lambda: HfRunner(config, vocab_size, options), threads=threads)
     model = config, open_weights(), vocab_size, options
-    if options.quantization:
+    if options.quantization and kind != "cuda":
         if kind not in ("auto", "cpu") or not is_built():
             raise LoadError(
-                "quantization needs device cpu, and its kernels built by a C++ compiler"
+                "quantization needs device cpu, with its kernels built by a C++ compiler, "
+                "or device cuda"
             )
         kind = "cpu"
     obstacle = gpu.obstacle(index) if kind in ("auto", "cuda") else None

@@ -14,6 +14,7 @@ from headrace.replicas.placement import Resources, options_for, resources_for
         (2, {}, [16], 4, Resources(1, 1)),
         (2, {"device": "cpu"}, [16], 4, Resources(8, 0)),
         (2, {"quantization": "int8"}, [16], 4, Resources(8, 0)),
+        (2, {"quantization": "int8", "device": "cuda"}, [16], 4, Resources(1, 1)),
     ],
 )
 def test_each_replica_gets_a_gpu_or_its_share_of_cores(

@@ -1,6 +1,7 @@
 """The whole engine on the Triton kernels."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -45,6 +46,24 @@ async def test_engine_picks_cuda_and_matches_the_reference(model, overlap):
     got, wanted = ([*r.prompt_logprobs[1:], *r.logprobs] for r in (actual[0], expected[0]))
     assert [p.logprob for p in got] == pytest.approx([p.logprob for p in wanted], abs=1e-3)
     assert [p.top[0].token_id for p in got] == [p.top[0].token_id for p in wanted]
+
+
+async def test_int8_runs_on_the_gpu_only_if_that_is_named(model):
+    async def run(**options):
+        limits = {"dtype": "float32", "max_running": 1, "step_tokens": 1}
+        async with AsyncEngine(model, **limits, **options) as engine:
+            result = await engine.generate(
+                [5], SamplingParams(temperature=0, max_tokens=1, logprobs=0)
+            )
+            return engine.device, result.logprobs[0].logprob
+
+    device, rounded = await run(device="cuda", quantization="int8")
+    _, exact = await run(device="reference")
+
+    assert re.fullmatch(r"cuda \(.*, int8\)", device)
+    assert 1e-4 < abs(rounded - exact) < 0.1
+    async with AsyncEngine(model, quantization="int8") as engine:
+        assert engine.device.startswith("cpu (")
 
 
 async def test_device_cpu_overrides_the_gpu(model):
