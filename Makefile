@@ -25,7 +25,7 @@ test: .venv/installed-dev
 	$(PYTEST) $(ARGS)
 
 test-kernels: .venv/installed-dev
-	$(PYTEST) -m 'kernels and not families' $(ARGS)
+	$(PYTEST) -m 'kernels and (quantized or not families)' $(ARGS)
 
 test-families: .venv/installed-dev
 	$(PYTEST) -m families $(ARGS)
@@ -63,7 +63,7 @@ gpu-site:
 
 wheels: | $(BIN)/pip
 	$(BIN)/pip download --dest $(WHEELS) --python-version $(WHEELS_PYTHON) --only-binary :all: \
-		llguidance msgspec prometheus-client structlog psutil
+		gguf llguidance msgspec prometheus-client structlog psutil
 
 # mypy does not follow the folder-to-package mapping, so it reads a tree of links.
 lint: .venv/installed-dev

@@ -8,7 +8,6 @@ top bits lie in the same byte of their word as its low bits do of theirs.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -17,8 +16,6 @@ from torch.nn import functional
 from headrace.backends.torch_memory import TorchPlacer
 from headrace.model.pieces import Piece, Slab
 from headrace.model.quantized import Level, Quantized, Scheme
-
-_TABLE_ZERO = 128
 
 
 class PackedLevel(NamedTuple):
@@ -41,8 +38,7 @@ class Packed(NamedTuple):
     unit: tl.constexpr
     """So many neighbouring codes share their factors, and a thread reads them in one load."""
     zero: tl.constexpr
-    table: tuple[tl.constexpr, ...] | None
-    """Four words, whose bytes are the codes' values plus `zero`."""
+    table: Tensor | None
     is_float: tl.constexpr
 
 
@@ -107,7 +103,6 @@ def _allocate(scheme: Scheme, rows: int, inputs: int, device: torch.device) -> P
             empty(block, level.dtype), steps, tl.constexpr(block), tl.constexpr(level.group)
         )
 
-    table = (np.array(scheme.table) + _TABLE_ZERO).astype(np.uint8).view("<i4").tolist()
     return Packed(
         empty(unit, torch.int32, unit * _low_bits(scheme) // 32),
         empty(unit, torch.int32) if scheme.bits > _low_bits(scheme) else None,
@@ -115,8 +110,8 @@ def _allocate(scheme: Scheme, rows: int, inputs: int, device: torch.device) -> P
         level(scheme.offset) if scheme.offset else None,
         tl.constexpr(scheme.bits),
         tl.constexpr(unit),
-        tl.constexpr(_TABLE_ZERO if table else scheme.zero),
-        tuple(map(tl.constexpr, table)) or None,
+        tl.constexpr(scheme.zero),
+        torch.tensor(scheme.table, dtype=torch.float32, device=device) if scheme.table else None,
         tl.constexpr(scheme.is_float),
     )
 

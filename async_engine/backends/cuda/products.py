@@ -1,7 +1,7 @@
 """The products of dense matrices.
 
-cuBLAS multiplies plain weights. A few rows cost only the reading of the weights, so a kernel unpacks
-those in registers. For many rows, they are unpacked a strip at a time, and cuBLAS does the rest.
+cuBLAS multiplies plain weights. A few rows cost only the reading of the weights, so a kernel
+unpacks those in registers. For many rows they are unpacked a strip at a time, for cuBLAS.
 """
 
 from collections.abc import Iterable, Sequence

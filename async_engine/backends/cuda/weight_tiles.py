@@ -39,7 +39,8 @@ def _dequantized(
     rows = rows[:, None, None]
     units = (tl.arange(0, width // unit) + first // unit)[None, :, None]
     inside = units < row_units
-    places = rows * row_units + units
+    # Or Triton would give a thread the top bits of four units, and trade them between threads.
+    places = tl.max_contiguous(rows * row_units + units, (1, 1, 1))
 
     words = tl.load(weight.low + places * unit_words + tl.arange(0, unit_words), inside, 0)
     if weight.high is None:
@@ -53,22 +54,25 @@ def _dequantized(
         odds = (words >> 4 & 15 * _EACH_BYTE) | (high >> high_bits & tops) << 4
         codes = tl.join(_fields(evens, weight.bits, 4), _fields(odds, weight.bits, 4))
     codes = codes.reshape(rows.shape[0], width // unit, unit)
-    if weight.table is not None:
-        codes = _looked_up(codes, weight.table)
 
     scales = _factors(weight.scale, rows, units * unit, inside, inputs)
     if weight.is_float:
-        # Ampere cannot convert a float8. In a float16, its bits mean a 256th of its value.
-        halves = ((codes << 24 >> 17) & ~0x4000).to(tl.int16).to(tl.float16, bitcast=True)
-        values = halves.to(tl.float32) * (scales * 256)
+        # Ampere cannot convert a float8. Set in a float32, its fields mean its value / 2^120.
+        values = (codes << 24 >> 4 & ~0x78000000).to(tl.float32, bitcast=True)
+        values *= scales * 2.0**120
     else:
-        # At the top of 1.0's mantissa, a code makes 1 + code / 2^bits with no slow conversion.
-        bits: tl.constexpr = weight.bits if weight.table is None else 8
-        fractions = (codes << _MANTISSA_BITS - bits | _ONE).to(tl.float32, bitcast=True)
-        offsets = scales * -(2**bits + weight.zero)
+        offsets = tl.zeros_like(scales)
         if weight.offset is not None:
-            offsets += _factors(weight.offset, rows, units * unit, inside, inputs)
-        values = fractions * (scales * 2**bits) + offsets
+            offsets = _factors(weight.offset, rows, units * unit, inside, inputs)
+        if weight.table is not None:
+            table = tl.load(weight.table + tl.arange(0, 16))
+            values = tl.gather(table, codes.reshape(codes.numel), 0).reshape(codes.shape)
+        else:
+            # At the top of 1.0's mantissa, a code makes 1 + code / 2^bits with no slow conversion.
+            values = (codes << _MANTISSA_BITS - weight.bits | _ONE).to(tl.float32, bitcast=True)
+            offsets -= scales * (2**weight.bits + weight.zero)
+            scales *= 2**weight.bits
+        values = values * scales + offsets
     return values
 
 
@@ -85,16 +89,6 @@ def _fields(words: tl.tensor, bits: tl.constexpr, count: tl.constexpr) -> tl.ten
         evens = _fields(words, bits, count // 2)
         fields = tl.join(evens, _fields(words >> stride, bits, count // 2))
     return fields
-
-
-@triton.jit
-def _looked_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
-    is_odd_word = (codes & 4) != 0
-    early, late = (
-        tl.where(is_odd_word, table[1], table[0]),
-        tl.where(is_odd_word, table[3], table[2]),
-    )
-    return (tl.where((codes & 8) != 0, late, early) >> (codes & 3) * 8) & 255
 
 
 @triton.jit

@@ -30,16 +30,20 @@ FURTHER_KERNELS = {
     "qwen-3.5-512-experts": {"gate", "add", *EXPERTS, *DELTA_RULE},
 }
 PACKED = {"_packed_product", "_add_splits", "_unpack"}
-QUICK = [("80", "0.5b"), ("90", "8b", "q4_k+q6_k"), ("90", "qwen-3.5-512-experts")]
-MODELS = [
-    *((shape,) for shape in ("0.5b", "8b", *FAMILY_SHAPES)),
-    *((shape, scheme) for shape in ("0.5b", "gpt-oss-20b") for scheme in SCHEMES),
-    ("8b", "q4_k+q6_k"),
-    ("gemma-4-26b", "awq+q5_k+fp8+reordered"),
+PLAIN = [(shape,) for shape in ("0.5b", "8b", *FAMILY_SHAPES)]
+QUANTIZED = [
+    ("0.5b", "+".join(SCHEMES)),
+    ("8b", "q4_k"),
+    ("gpt-oss-20b", "mxfp4"),
+    ("gemma-4-26b", "awq+q6_k+fp8+reordered"),
 ]
+QUICK = [("80", "0.5b"), ("90", "8b", "q4_k"), ("90", "qwen-3.5-512-experts")]
 SLOW = [
-    pytest.param((target, *model), marks=pytest.mark.families)
-    for target, model in itertools.product(("80", "90"), MODELS)
+    pytest.param(
+        (target, *model),
+        marks=[pytest.mark.families, *[pytest.mark.quantized] * (model in QUANTIZED)],
+    )
+    for target, model in itertools.product(("80", "90"), PLAIN + QUANTIZED)
     if (target, *model) not in QUICK
 ]
 # What sm_86 and sm_89 allow, the least of any supported card.

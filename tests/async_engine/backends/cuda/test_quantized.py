@@ -12,12 +12,13 @@ from tests.support.gpu import DTYPES, open_gpu
 from tests.support.op_bench import OpBench, a_matrix
 from tests.support.quantized import SCHEMES as COMMON_SCHEMES
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.quantized]
 
 _HALVES = Level(torch.float16, 32)
 SCHEMES = COMMON_SCHEMES | {
     "q5_1": Scheme(5, _HALVES, _HALVES),
     "iq4_nl": Scheme(4, _HALVES, table=COMMON_SCHEMES["iq4_xs"].table),
+    "table_and_offset": Scheme(4, _HALVES, _HALVES, table=COMMON_SCHEMES["mxfp4"].table),
     "gptq_rows": Scheme(4, Level(torch.float16, 0), Level(torch.float16, 0, 128)),
     "gptq_8": Scheme(8, Level(torch.float16, 96), Level(torch.float16, 96, 96)),
 }
@@ -35,9 +36,10 @@ def check_linear(bench, matrix, rows):
 
 @in_each_scheme
 def test_every_scheme_in_rows_that_end_inside_a_block_and_a_unit(scheme):
-    matrix = a_matrix(35, 300)
+    matrix = a_matrix(7, 300)
     bench = OpBench("float32", [matrix], [(0, 1)], schemes=[scheme])
 
+    check_linear(bench, matrix, 1)
     check_linear(bench, matrix, 2)
 
 
@@ -62,7 +64,7 @@ def test_packed_weights_take_the_bytes_of_their_scheme(scheme):
 
     placed = CudaPlacer(torch.float16, open_gpu().device).piece(piece, (), None)
 
-    assert size(placed) == piece.size_in_bytes(2)
+    assert size(placed) == piece.size_in_bytes(2) + 4 * len(scheme.table)
 
 
 def test_every_float8_has_its_exact_value():

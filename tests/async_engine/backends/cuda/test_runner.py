@@ -87,6 +87,7 @@ def test_quantized_model_matches_the_reference():
 
 
 @pytest.mark.families
+@pytest.mark.quantized
 @pytest.mark.parametrize("reordered", [False, True])
 @pytest.mark.parametrize(
     "family", ["llama", "mixtral", "gpt_oss", "gemma4_text", "qwen3_5_moe_text"]
