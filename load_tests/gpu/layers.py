@@ -40,7 +40,7 @@ def experts_work(gpu: Gpu, sizes: LayerSizes) -> Work:
     gate_up = Matrix(width, hidden, (), gated=True, experts=count)
     down = Matrix(hidden, width, (), experts=count)
     experts = Experts(Matrix(count, hidden, ()), gate_up, down, chosen)
-    matrices = {
+    matrices: dict[Matrix, tuple[Placed, ...]] = {
         m: (Placed(m.rows, random(count * m.rows, m.inputs) * m.inputs**-0.5),)
         for m in (gate_up, down)
     }

@@ -11,6 +11,7 @@ import torch
 from headrace.backends.cuda.gpu import Gpu
 from headrace.load_tests.gpu.kernels import KernelTimer
 from headrace.load_tests.gpu.layers import LayerSizes, delta_rule_work, experts_work
+from headrace.load_tests.gpu.products import SCHEMES, ProductSizes, product_work
 from headrace.load_tests.gpu.serving import (
     SAMPLING,
     SHAPES,
@@ -32,6 +33,7 @@ class Sizes:
     crowd: ServingLoad = field(default=ServingLoad(SHAPES / "0.5b", 256, 64, 256))
     peer_options: dict[str, Any] = field(default_factory=dict)
     layers: LayerSizes = field(default_factory=LayerSizes)
+    products: ProductSizes = field(default_factory=ProductSizes)
 
 
 def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
@@ -50,6 +52,7 @@ def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
         seconds, rate = timer.op(work(gpu, sizes.layers))
         result = f"{seconds * 1e6:,.0f} us, {rate / bandwidth:.0%} of the bandwidth"
         yield f"{name}, one layer, {sizes.layers.rows} streams", result, ""
+    yield from _products(gpu, timer, sizes.products, bandwidth)
     step = timer.decode_step(sizes.crowd, Settings(**SAMPLING))
     del timer
     torch.cuda.empty_cache()
@@ -78,3 +81,18 @@ def measure(gpu: Gpu, sizes: Sizes) -> Iterator[tuple[str, str, str]]:
     if not peer_has_flash_attention():
         result += " (its slow path: flash attention is not installed)"
     yield f"tokens/s, {crowd}", result, ">= 1.5x"
+
+
+def _products(
+    gpu: Gpu, timer: KernelTimer, sizes: ProductSizes, bandwidth: float
+) -> Iterator[tuple[str, str, str]]:
+    outputs, inputs = sizes.matrix
+    for rows in sizes.batches:
+        plain, _ = timer.op(product_work(gpu, sizes, rows, None))
+        for name, scheme in SCHEMES.items():
+            seconds, rate = timer.op(product_work(gpu, sizes, rows, scheme))
+            result = (
+                f"{seconds * 1e6:,.0f} us, {rate / bandwidth:.0%} of the bandwidth, "
+                f"{plain / seconds:.2f}x cuBLAS's speed on plain weights ({plain * 1e6:,.0f} us)"
+            )
+            yield f"{name} product, {outputs:,} x {inputs:,}, batch of {rows:,}", result, ""

@@ -11,6 +11,7 @@ from headrace.backends.cuda.runner import CudaRunner
 from headrace.load_tests.gpu import serving, table
 from headrace.load_tests.gpu.kernels import KernelTimer, sample_by_sorting
 from headrace.load_tests.gpu.layers import LayerSizes, Work, delta_rule_work, experts_work
+from headrace.load_tests.gpu.products import SCHEMES, ProductSizes, product_work
 from headrace.load_tests.gpu.serving import SHAPES, Rates, ServingLoad, bytes_read_by_a_step
 from headrace.load_tests.gpu.table import Sizes, measure
 from headrace.sampler.settings import Settings
@@ -19,6 +20,7 @@ from tests.support.gpu import ON_CARD, HostGpu, Mark, open_gpu, poisoned_memory,
 from tests.support.models import TINY
 
 TOY_LAYERS = LayerSizes(rows=1, experts=(3, 2, 16, 8), delta_rule=(1, 2, 4))
+TOY_PRODUCTS = ProductSizes((8, 256), batches=(1, 3))
 
 
 @pytest.fixture
@@ -36,23 +38,33 @@ def test_every_row_of_the_table_is_measured(monkeypatch, toy_model):
     batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
     loads = ServingLoad(toy_model, 1, 2, 5), ServingLoad(toy_model, 2, 2, 8)
     sizes = Sizes(
-        (2, 500), 1 << 20, 1, *loads, {"continuous_batching_config": batching}, TOY_LAYERS
+        (2, 500),
+        1 << 20,
+        1,
+        *loads,
+        {"continuous_batching_config": batching},
+        TOY_LAYERS,
+        TOY_PRODUCTS,
     )
 
     rows = list(measure(open_gpu(), sizes))
 
     # A figure that came out as nan or inf would be missing here.
-    results = [result for _, result, _ in rows]
-    assert [len(re.findall(r"\d[\d,.]*", result)) for result in results] == [3, 3, 2, 2, 3, 4, 3]
+    results, counts = [result for _, result, _ in rows], [3, 3, 2, 2, *[4] * 6, 3, 4, 3]
+    assert [len(re.findall(r"\d[\d,.]*", result)) for result in results] == counts
 
 
 @pytest.fixture
 def rows_of_known_measurements(monkeypatch):
-    sizes = Sizes(layers=TOY_LAYERS)
+    sizes = Sizes(layers=TOY_LAYERS, products=TOY_PRODUCTS)
+    plain_product = product_work(HostGpu(0), TOY_PRODUCTS, 1, None).bytes_moved
     timer = SimpleNamespace(
         samplers=lambda rows, width, settings: (100e-6 if settings.top_k else 400e-6, 1200e-6),
         bandwidth=lambda: 125 * bytes_read_by_a_step(SHAPES / "8b"),
-        op=lambda work: (50e-6, 75 * bytes_read_by_a_step(SHAPES / "8b")),
+        op=lambda work: (
+            150e-6 if work.bytes_moved == plain_product else 50e-6,
+            75 * bytes_read_by_a_step(SHAPES / "8b"),
+        ),
         decode_step=lambda load, settings: {sizes.crowd: 0.002}[load],
     )
     rates = {
@@ -76,6 +88,7 @@ def test_the_table_works_its_figures_out_from_the_measurements(rows_of_known_mea
         "100 us, 12.0x the sort's speed (1,200 us)",
         "400 us, 3.0x the sort's speed (1,200 us)",
         *["50 us, 60% of the bandwidth"] * 2,
+        *["50 us, 60% of the bandwidth, 3.00x cuBLAS's speed on plain weights (150 us)"] * 6,
         "100.0 tokens/s, 80% of what 1,876 GB/s allows",
         "2.0% around steps of 2.00 ms; 40.0% without the overlap, which gains 1.50x",
         "60,000, 2.50x transformers' 24,000 (its slow path: flash attention is not installed)",
@@ -112,6 +125,14 @@ def test_an_op_is_rated_by_the_picked_experts_or_by_states_read_and_written(monk
     assert experts_work(gpu, TOY_LAYERS).bytes_moved == 2 * (3 * 16 * 8) * 2
     assert delta_rule_work(gpu, TOY_LAYERS).bytes_moved == 2 * (2 * 4 * 4) * 4
     assert KernelTimer(gpu, 8000, 1).op(Work(lambda: None, 600)) == pytest.approx((0.002, 300_000))
+
+
+def test_a_product_is_rated_by_its_weights_as_a_file_holds_them():
+    schemes = None, *SCHEMES.values()
+    works = [product_work(HostGpu(0), TOY_PRODUCTS, 3, scheme) for scheme in schemes]
+
+    # GGUF's Q4_K has 144 bytes, as its steps are narrower than a byte.
+    assert [work.bytes_moved // 8 for work in works] == [512, 148, 210, 260]
 
 
 @pytest.mark.anyio
