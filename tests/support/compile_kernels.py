@@ -140,7 +140,9 @@ def main(capability, shape, schemes=""):
     if shape not in FAMILY_SHAPES:
         model = with_a_window(model, head_norms=shape == "8b")
     cuda.load_weights = partial(place_without_reading, schemes.split("+") if schemes else [])
-    runner = cuda.CudaRunner(MetaGpu(0), model, None, model.vocab_size, EngineOptions())
+    # Graphs of every size would compile the variants of a packed product that the warm-up missed.
+    options = EngineOptions(max_running=4) if schemes else EngineOptions()
+    runner = cuda.CudaRunner(MetaGpu(0), model, None, model.vocab_size, options)
     warmed = set(launches)
     launches.clear()
     serve_a_mixed_load(runner)

@@ -72,7 +72,7 @@ class Products:
 
     def _in_registers(self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
         (rows, inputs), outputs = x.shape, out.shape[1]
-        tile = _tile(rows, inputs, weight.unit.value)
+        tile = _tile(x, weight.unit.value)
         strips, passes = cdiv(outputs, tile.outputs), cdiv(inputs, tile.inputs)
         # With too few strips, several programs share each one's inputs.
         wanted = 1 if rows == 1 else max(1, self._programs // strips)
@@ -113,9 +113,10 @@ class Products:
             _by_cublas(x, strip, None if bias is None else bias[own], out[:, own])
 
 
-def _tile(rows: int, inputs: int, unit: int) -> Tile:
+def _tile(x: Tensor, unit: int) -> Tile:
+    rows, inputs = x.shape
     if rows > 1:
-        return Tile(_SHORT_ROWS if rows <= _SHORT_ROWS else _TALL_ROWS, 64, 128, 4)
+        return Tile(_SHORT_ROWS if rows <= _SHORT_ROWS else _TALL_ROWS, 64, 256 // x.itemsize, 4)
     # One row needs no tensor cores, so its strips can be thin enough to fill the GPU by themselves.
     # A thread takes a unit of four outputs, and a program has as many warps as a row keeps busy.
     loads = cdiv(inputs, 32 * unit)

@@ -37,7 +37,7 @@ QUANTIZED = [
     ("gpt-oss-20b", "mxfp4"),
     ("gemma-4-26b", "awq+q6_k+fp8+reordered"),
 ]
-QUICK = [("80", "0.5b"), ("90", "8b", "q4_k"), ("90", "qwen-3.5-512-experts")]
+QUICK = [("80", "0.5b"), ("90", "8b"), ("90", "8b", "q4_k"), ("90", "qwen-3.5-512-experts")]
 SLOW = [
     pytest.param(
         (target, *model),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from headrace.options import EngineOptions
 from headrace.scheduling.step import Span, Step
 from tests.support.devices import all_logits, open_backend, random_tokens, row_errors
 from tests.support.gpu import open_gpu
+from tests.support.quantized import SCHEMES, QuantizedTensors
 from tests.support.real_shapes import FAMILY_SHAPES, real_shape, save_real_shape
 
 pytestmark = [pytest.mark.kernels, pytest.mark.anyio]
@@ -30,13 +32,22 @@ def synchronising_raises():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("shape", ["0.5b", "8b", *FAMILY_SHAPES])
-async def test_no_step_synchronises(tmp_path, shape):
+@pytest.mark.parametrize(
+    ("shape", "quantization"),
+    [
+        *((shape, None) for shape in ("0.5b", "8b", *FAMILY_SHAPES)),
+        ("0.5b", "int8"),
+        ("gpt-oss-20b", "int8"),
+    ],
+)
+async def test_no_step_synchronises(tmp_path, shape, quantization):
     folder = save_real_shape(tmp_path, shape) if shape in FAMILY_SHAPES else SHAPES / shape
     params = SamplingParams(
         max_tokens=40, top_k=50, top_p=0.9, presence_penalty=0.5, logprobs=3, prompt_logprobs=0
     )
-    async with AsyncEngine(folder, load_format="dummy", device="cuda") as engine:
+    async with AsyncEngine(
+        folder, load_format="dummy", device="cuda", quantization=quantization
+    ) as engine:
         with synchronising_raises():
             prompts = [random_tokens(1 + 9 * index, 1000, index) for index in range(37)]
             results = await asyncio.gather(*(engine.generate(p, params) for p in prompts))
@@ -45,14 +56,21 @@ async def test_no_step_synchronises(tmp_path, shape):
     assert [len(result.token_ids) for result in results] == [40] * 37
 
 
-@pytest.mark.parametrize("shape", ["0.5b", "8b", *FAMILY_SHAPES])
-def test_a_few_layers_of_a_real_shape_match_the_reference(shape):
+@pytest.mark.parametrize(
+    ("shape", "open_source"),
+    [
+        *((shape, RandomWeights) for shape in ("0.5b", "8b", *FAMILY_SHAPES)),
+        ("0.5b", partial(QuantizedTensors, *SCHEMES.values(), reordered=True)),
+        ("8b", partial(QuantizedTensors, SCHEMES["q4_k"], SCHEMES["q6_k"])),
+    ],
+)
+def test_a_few_layers_of_a_real_shape_match_the_reference(shape, open_source):
     # With random weights, rounding flips near ties between experts, and between keys in Gemma 4's
     # unscaled attention. Such rows are far off in torch's own half types too.
     has_ties = shape in (*EXPERT_SHAPES, "gemma-4-e2b")
     model = real_shape(shape)
     options = EngineOptions(kv_cache_bytes=32 << 20, dtype="float16" if has_ties else "bfloat16")
-    runner = CudaRunner(open_gpu(), model, RandomWeights(), model.vocab_size, options)
+    runner = CudaRunner(open_gpu(), model, open_source(), model.vocab_size, options)
     sequences = [random_tokens(length, 1000, length) for length in (300, 90, 7)]
 
     def run(step):
@@ -61,7 +79,7 @@ def test_a_few_layers_of_a_real_shape_match_the_reference(shape):
 
     actual = all_logits(run, sequences, chunks=(1, 1, 1, 1, 70))
 
-    with open_backend("reference", model, RandomWeights(), max_running=3) as reference:
+    with open_backend("reference", model, open_source(), max_running=3) as reference:
         expected = all_logits(reference, sequences)
     errors = row_errors(torch.cat(actual), torch.cat(expected))
     assert (errors.median() if has_ties else errors.max()) < 6e-2
