@@ -33,6 +33,7 @@ class Form(enum.IntEnum):
     FIVE_BITS = enum.auto()
     SIX_BITS = enum.auto()
     EIGHT_BITS = enum.auto()
+    FINE_EIGHT_BITS = enum.auto()
     NARROW_TABLE = enum.auto()
     WIDE_TABLE = enum.auto()
     FLOAT8 = enum.auto()

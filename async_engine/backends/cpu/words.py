@@ -13,6 +13,13 @@ _WORD = torch.int32.itemsize
 _WHOLE_ROW = 1 << 30
 
 
+def input_unit(scheme: Scheme) -> int:
+    """So many inputs are rounded with one scale."""
+    # Eight bits in blocks are so exact that rounding inputs by 32 would be most of the error.
+    is_fine = scheme.bits == 8 and scheme.scale.block and not scheme.is_float
+    return 16 if is_fine else scheme.unit
+
+
 def row_layout(scheme: Scheme | None, inputs: int) -> MatrixFields:
     """All fields but the pointers."""
 
@@ -22,7 +29,10 @@ def row_layout(scheme: Scheme | None, inputs: int) -> MatrixFields:
     if not scheme:
         return MatrixFields(form=Form.BF16, depth=words(1, torch.bfloat16.itemsize))
     fields = MatrixFields(form=Form.FLOAT8 if scheme.is_float else _FORMS[scheme.bits])
-    fields.depth, fields.zero = words(scheme.unit, scheme.unit * scheme.bits // 8), scheme.zero
+    unit = input_unit(scheme)
+    fields.depth, fields.zero = words(unit, unit * scheme.bits // 8), scheme.zero
+    if unit != scheme.unit:
+        fields.form = Form.FINE_EIGHT_BITS
     if scheme.table:
         # The products take unsigned weights.
         fields.zero = -min(scheme.table)
@@ -30,7 +40,7 @@ def row_layout(scheme: Scheme | None, inputs: int) -> MatrixFields:
         fields.form = Form.NARROW_TABLE if max(fields.table) < 32 else Form.WIDE_TABLE
     for name, (dtype, block, group) in zip(("scale", "offset"), scheme.levels, strict=False):
         first_step = fields.depth + words(block, dtype.itemsize)
-        units = block // scheme.unit or _WHOLE_ROW, group // scheme.unit
+        units = block // unit or _WHOLE_ROW, group // unit
         level = LevelFields(_FACTOR_TYPES.index(dtype), *units, fields.depth, first_step)
         setattr(fields, name, level)
         fields.depth = first_step + (words(group, 1) if group else 0)
@@ -41,7 +51,7 @@ def write_rows(rows: Tensor | Quantized, panels: Tensor) -> None:
     """From [half, row, input] to [half, panel, word, output]."""
     if isinstance(rows, Quantized):
         numbers = [each for level in rows.levels for each in level if each is not None]
-        runs = [(padded(rows.codes, -1, rows.scheme.unit), rows.scheme.bits)]
+        runs = [(padded(rows.codes, -1, input_unit(rows.scheme)), rows.scheme.bits)]
     else:
         numbers, runs = [rows.to(torch.bfloat16)], []
     runs += [(padded(each, -1, _WORD // each.itemsize), 8) for each in numbers]

@@ -1,7 +1,7 @@
 // How quantized weights are read from their panels. What they mean is in model/quantized.py.
 //
-// A row's codes come in units of 32 inputs, or 16 for six bits. Unpacked, a word holds the codes of
-// four neighbouring inputs. Packed, two such words share the nibbles of one, and a last word has
+// A row's codes come in units of 16 or 32 inputs. Unpacked, a word holds the codes of four
+// neighbouring inputs. Packed, two such words share the nibbles of one, and a unit's last word has
 // the bits above the fourth of all of them.
 #pragma once
 
@@ -24,9 +24,9 @@ struct Band {
 };
 
 // With kTableBits, a code stands for an entry of the matrix's table, which is that wide.
-template <int kBits, int kTableBits = 0>
+template <int kBits, int kUnit, int kTableBits = 0>
 struct Codes {
-  static constexpr int kInputs = kBits == 6 ? 16 : 32;
+  static constexpr int kInputs = kUnit;
   static constexpr int kWords = kInputs / 4;
   static constexpr int kValueBits = kTableBits ? kTableBits : kBits;
 
@@ -54,17 +54,19 @@ template <class Body>
 void with_codes(const Matrix& matrix, const Body& body) {
   switch (matrix.form) {
     case kFourBits:
-      return body(Codes<4>{});
+      return body(Codes<4, 32>{});
     case kFiveBits:
-      return body(Codes<5>{});
+      return body(Codes<5, 32>{});
     case kSixBits:
-      return body(Codes<6>{});
+      return body(Codes<6, 16>{});
     case kNarrowTable:
-      return body(Codes<4, 5>{});
+      return body(Codes<4, 32, 5>{});
     case kWideTable:
-      return body(Codes<4, 8>{});
+      return body(Codes<4, 32, 8>{});
+    case kFineEightBits:
+      return body(Codes<8, 16>{});
     default:
-      return body(Codes<8>{});
+      return body(Codes<8, 32>{});
   }
 }
 

@@ -21,7 +21,7 @@ struct InputUnit {
 
 ALWAYS_INLINE Floats sums_of_pairs(Floats values) {
   typedef uint64_t Pairs __attribute__((vector_size(sizeof values)));
-  return values + Floats(Pairs(values) >> 32);
+  return values + Floats(Pairs(values) >> 32 | Pairs(values) << 32);
 }
 
 template <class Codes>

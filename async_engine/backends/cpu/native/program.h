@@ -58,8 +58,9 @@ enum Form : int32_t {
   kFiveBits,
   kSixBits,
   kEightBits,
-  kNarrowTable,  // Four bits that pick a value of five.
-  kWideTable,    // Four bits that pick a value of eight.
+  kFineEightBits,  // In units of 16.
+  kNarrowTable,    // Four bits that pick a value of five.
+  kWideTable,      // Four bits that pick a value of eight.
   kFloat8,
 };
 

@@ -107,7 +107,7 @@ __attribute__((noinline)) void add_integer_products(const Matrix& matrix, const 
 // FP8 is no integer, but bf16 holds it exactly. A stretch of it is widened for the ordinary tiles.
 void add_float8_products(const Matrix& matrix, const Band band, const Band next, int width,
                          const Operand* const* inputs, int rows, BandSums* sums) {
-  constexpr int kUnit = Codes<8>::kInputs, kMostUnits = 4, kMostPairs = kMostUnits * kUnit / 2;
+  constexpr int kUnit = 32, kMostUnits = 4, kMostPairs = kMostUnits * kUnit / 2;
   const int units = std::gcd(std::gcd(matrix.scale.block, matrix.scale.group), kMostUnits);
   LevelReader scales(matrix.scale, band);
   BandAhead ahead(next, (width + 3) / 4);

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from headrace.backends import reference
 from headrace.backends.cpu.packing import pack_weights
+from headrace.backends.cpu.words import input_unit
 from headrace.model.pieces import MatrixReader
 from headrace.model.quantized import Factors, Quantized
 from headrace.model.weights import load_weights, weight_bytes
@@ -56,7 +57,7 @@ class Int8Ops(RoundingOps):
                 order = None if piece.orders is None else piece.orders[expert]
                 is_wide = piece.scheme.bits == 8 or max(piece.scheme.table, default=0) > 16
                 inputs = to_int8_and_back(
-                    x, piece.scheme.unit, order, is_wide and not self._has_vnni
+                    x, input_unit(piece.scheme), order, is_wide and not self._has_vnni
                 )
             products.append(inputs @ weight[expert].T + (0 if bias is None else bias[expert]))
         return torch.cat(products, dim=1)
