@@ -23,7 +23,7 @@ from headrace.model.files import NotImplementedHere, find_model, find_tokenizer,
 from headrace.model.generation_config import gguf_generation_config, read_generation_config
 from headrace.model.gguf.config import config_of
 from headrace.model.gguf.file import GgufFile
-from headrace.model.gguf.source import GgufTensors
+from headrace.model.gguf.source import GgufTensors, warn_of_widening
 from headrace.model.gguf.tokenizer import tokenizer_of
 from headrace.model.hf_config import HfConfig
 from headrace.model.random_weights import RandomWeights
@@ -133,6 +133,8 @@ def _open_gguf(
     raw = config_of(file)
     model = describe(file.path, raw, options.context_length)
     tensors = GgufTensors(file, raw, model, report)
+    if options.load_format != "dummy":
+        warn_of_widening(file)
     files = _ModelFiles(
         partial(gguf_generation_config, file),
         lambda: Tokenizer(tokenizer_of(file)),

@@ -49,3 +49,14 @@ async def test_the_option_replaces_a_tokenizer_that_is_refused(tmp_path, tiny_ll
     with pytest.raises(LoadError, match="give --tokenizer"):
         await reply_of(path)
     assert await reply_of(path, tokenizer=str(tiny_llama)) == await reply_of(tiny_llama)
+
+
+@pytest.mark.anyio
+async def test_random_weights_bring_no_warning_about_those_of_the_file(tmp_path, caplog):
+    model = converted(save_model(tmp_path, random_model(intermediate_size=256)))
+    path = write_gguf(tmp_path / "tiny.gguf", *model, lambda _: Type.TQ2_0)
+
+    async with AsyncEngine(path, threads=1, load_format="dummy"):
+        assert "widened" not in caplog.text
+    async with AsyncEngine(path, threads=1):
+        assert caplog.text.count("TQ2_0 are widened") == 1

@@ -83,7 +83,6 @@ class GgufTensors:
         self._done, self._total = 0, sum(each.size_in_bytes for each in self._tensors.values())
         self._latest: dict[str, Tensor] = {}
         self._check(model, config["mtp_num_hidden_layers"])
-        warn_of_widening(file)
 
     def __contains__(self, name: str) -> bool:
         return self._names.get(without_expert(name)[0]) in self._tensors

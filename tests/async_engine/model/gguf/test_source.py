@@ -9,6 +9,8 @@ import pytest
 from headrace.errors import LoadError
 from headrace.model.config import read_config
 from headrace.model.families import FAMILIES
+from headrace.model.gguf.file import GgufFile
+from headrace.model.gguf.source import warn_of_widening
 from headrace.model.pieces import MatrixReader
 from tests.support.devices import all_logits, open_backend, random_tokens, read_model, row_errors
 from tests.support.gguf_files import ARCHITECTURES, Type, converted, read_gguf, write_gguf
@@ -128,6 +130,7 @@ def test_another_type_is_widened_with_one_warning(path, caplog):
     exact = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in read_back(path)}
 
     assert_same(read_gguf(path), read_gguf(write_gguf(path.with_stem("exact"), metadata, exact)))
+    warn_of_widening(GgufFile(path))
     [warning] = [record.getMessage() for record in caplog.records if record.name == "headrace"]
     assert "TQ2_0 are widened, from 0.0 MB to 0.1 MB" in warning
 
