@@ -59,6 +59,12 @@ class Scheme:
 INT8 = Scheme(8, Level(torch.float32, 0), zero=128)
 """What the option `quantization` makes of plain weights."""
 
+_FP4 = (0, 1, 2, 3, 4, 6, 8, 12)
+MXFP4 = Scheme(4, Level(torch.bfloat16, 32), table=(*_FP4, *(-each for each in _FP4)))
+"""The values of a 4-bit float are doubled, which makes them integers."""
+MXFP4_SCALES = torch.tensor([2.0 ** (each - 128) for each in range(256)], dtype=torch.bfloat16)
+"""By a block's exponent, and halved to match the values."""
+
 
 class Factors(NamedTuple):
     """The numbers of one `Level`."""

@@ -10,15 +10,9 @@ from headrace.errors import LoadError
 from headrace.model.formats.packing import unpack_rows
 from headrace.model.formats.rows import GroupedRows, rows_of
 from headrace.model.formats.weight_format import FileTensors, WeightFormat
-from headrace.model.quantized import Level, Scheme
+from headrace.model.quantized import MXFP4, MXFP4_SCALES
 
-_GROUP = 32
-# The values are doubled to make them integers, and the scales are halved to match.
-_MAGNITUDES = (0, 1, 2, 3, 4, 6, 8, 12)
-_SCHEME = Scheme(
-    4, Level(torch.bfloat16, _GROUP), table=(*_MAGNITUDES, *(-each for each in _MAGNITUDES))
-)
-_SCALES = torch.tensor([2.0 ** (exponent - 128) for exponent in range(256)], dtype=torch.bfloat16)
+_GROUP = MXFP4.scale.block
 
 
 def describe(path: Path, settings: dict[str, Any]) -> WeightFormat:
@@ -38,7 +32,7 @@ class _Mxfp4:
         def codes(rows: Tensor) -> Tensor:
             return unpack_rows(blocks.read().view(-1, inputs // 2).index_select(0, rows), 4, inputs)
 
-        return GroupedRows(_SCHEME, codes, lambda rows: _SCALES[exponents(rows).int()])
+        return GroupedRows(MXFP4, codes, lambda rows: MXFP4_SCALES[exponents(rows).int()])
 
 
 def _companions(name: str) -> tuple[str, ...]:

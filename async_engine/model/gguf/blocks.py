@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.model.quantized import Factors, Level, Quantized, Scheme
+from headrace.model.quantized import MXFP4, MXFP4_SCALES, Factors, Level, Quantized, Scheme
 
 Array = NDArray[Any]
 
@@ -20,8 +20,6 @@ FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfl
 _WEIGHTS_AT_ONCE = 1 << 18
 _EACH_BYTE = 0x0101010101010101
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-# Twice the values of a 4-bit float, which makes them integers. The factors are halved instead.
-_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 class _BlockType(NamedTuple):
@@ -152,9 +150,7 @@ def _split_steps(blocks: Array) -> list[tuple[Array, ...]]:
 
 
 def _power_of_two(blocks: Array) -> list[tuple[Array, ...]]:
-    """2 ** (exponent - 128) in bfloat16, where the two smallest are subnormal."""
-    exponents = blocks["exponent"].astype(np.uint16)
-    return [(np.where(exponents < 2, (exponents + 1) << 5, (exponents - 1) << 7),)]
+    return [(MXFP4_SCALES.view(torch.int16).numpy()[blocks["exponent"]],)]
 
 
 _FLAT = Level(torch.float16, 32)
@@ -199,10 +195,5 @@ _KEPT = {
         _four_bits,
         _split_steps,
     ),
-    Type.MXFP4: _BlockType(
-        Scheme(4, Level(torch.bfloat16, 32), table=_FP4),
-        [("exponent", "u1"), _LOW],
-        _four_bits,
-        _power_of_two,
-    ),
+    Type.MXFP4: _BlockType(MXFP4, [("exponent", "u1"), _LOW], _four_bits, _power_of_two),
 }
