@@ -12,7 +12,15 @@ FOLDERS = {
     "headrace.sampler": "sampler",
 }
 NATIVE_FOLDERS = ["async_engine/backends/cpu/native", "sampler/native"]
-OPTIMISATION = ["-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
+# Python's own flags let signed integers wrap, which keeps index arithmetic in the inner loops.
+OPTIMISATION = [
+    "-O3",
+    "-g0",
+    "-fno-wrapv",
+    "-fno-trapping-math",
+    "-fvisibility=hidden",
+    "-Wno-psabi",
+]
 
 
 def native_files(suffix: str) -> list[str]:

@@ -26,7 +26,7 @@ class EngineOptions:
     dtype: Dtype = "auto"
     """Type of the weights and the KV cache; the native CPU kernels take bfloat16 alone."""
     quantization: Literal["int8"] | None = None
-    """Round the weights as they are loaded, for the native CPU kernels."""
+    """Round the weights as they are loaded. Device auto then means the CPU."""
     revision: str | None = None
     """A branch, tag or commit of a Hub model."""
     tokenizer: str | None = None

@@ -79,7 +79,7 @@ def _fetch(model: str, options: EngineOptions, report: Callable[[Progress], None
     is_dummy = options.load_format == "dummy"
     tokenizer_folder = find_tokenizer(model, options, report)
     folder = find_model(model, options.revision, report, config_only=is_dummy)
-    if folder.is_file():
+    if folder.is_file() and not is_dummy:
         from headrace.model.gguf.file import GgufFile
         from headrace.model.gguf.source import warn_of_widening
 

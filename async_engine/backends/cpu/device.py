@@ -41,8 +41,8 @@ class CpuDevice:
 
         int8 = options.quantization == "int8"
         needed = weight_bytes(model, source, torch.bfloat16.itemsize, int8)
-        is_plain = needed >= model.parameters * torch.bfloat16.itemsize
-        check_weights_fit(needed, "quantization int8" if is_plain else None)
+        # Weights of a byte each, or less, have nothing to gain.
+        check_weights_fit(needed, "quantization int8" if needed > 1.1 * model.parameters else None)
         weights = pack_weights(model, source, int8, threads)
         self.capacity = host_capacity(
             options, block_bytes(model), model.max_positions, state_bytes(model)

@@ -15,21 +15,6 @@ using BandSums = float[kBand];
 // core would wait for them.
 class BandAhead {
  public:
-  BandAhead(const Band& next, int shares)
-      : next_(reinterpret_cast<const char*>(next.words)),
-        share_((kBand * sizeof(uint32_t) * next.depth + shares - 1) / shares),
-        due_(next_) {}
-
-  ALWAYS_INLINE void fetch_share() {
-    for (due_ += share_; next_ < due_; next_ += 64) __builtin_prefetch(next_, 0, 2);
-  }
-
- private:
-  const char* next_;
-  const size_t share_;
-  const char* due_;
-};
-
 // A unit of the weights of kVectors of outputs.
 template <class Codes, bool kOffsets, int kVectors>
 struct HeldWeights {
@@ -91,14 +76,16 @@ __attribute__((noinline)) void add_integer_products(const Matrix& matrix, const 
         held.unrounders[v] = held.scales[v] * -kRounder;
         held.offsets[v] = offsets.values[first + v];
       }
-      int row = 0;
-      for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce) {
+      float* totals = sums[0] + first * kLanes;
+      const auto* input = inputs;
+      const auto* const left_over = inputs + rows - rows % kRowsAtOnce;
+      for (; input != left_over; input += kRowsAtOnce, totals += kRowsAtOnce * kBand) {
         ahead.fetch_share();
-        held.template add_to<kRowsAtOnce>(sums[row] + first * kLanes, inputs + row);
+        held.template add_to<kRowsAtOnce>(totals, input);
       }
-      for (; row < rows; ++row) {
+      for (; kRowsAtOnce > 1 && input != inputs + rows; ++input, totals += kBand) {
         ahead.fetch_share();
-        held.template add_to<1>(sums[row] + first * kLanes, inputs + row);
+        held.template add_to<1>(totals, input);
       }
     }
   }

@@ -15,6 +15,7 @@ from headrace.model.pieces import MatrixReader
 from tests.support.devices import all_logits, open_backend, random_tokens, read_model, row_errors
 from tests.support.gguf_files import ARCHITECTURES, Type, converted, read_gguf, write_gguf
 from tests.support.models import TINY, random_model
+from tests.support.samplers import RUNNABLE_SETS
 
 TOKENS = random_tokens(40, TINY["vocab_size"])
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -122,6 +123,12 @@ def test_quantized_weights_keep_their_form_and_their_values(path, family, kind):
         for piece in MatrixReader(matrix, source, int8=False).pieces
     )
     assert_same((model, source), read_gguf(write_gguf(path.with_stem("exact"), metadata, exact)))
+    logits = []
+    for device in (RUNNABLE_SETS[0], "reference"):
+        with open_backend(device, *read_gguf(path)) as run:
+            logits += all_logits(run, [TOKENS])
+    # The native kernels round their inputs, which may also give a token other experts.
+    assert row_errors(*logits).median() < 0.05
 
 
 def test_another_type_is_widened_with_one_warning(path, caplog):
