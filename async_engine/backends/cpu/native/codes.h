@@ -42,7 +42,8 @@ struct Codes {
       if constexpr (kBits == 5 || kBits == 6) {
         const Words above = band.at(vector, first + kWords / 2);
         const int at = w * (kBits - 4);
-        values[w] |= (at > 4 ? above >> (at - 4) : above << (4 - at)) & ((1 << kBits) - 16) * kEachByte;
+        const Words moved = at > 4 ? above >> (at - 4) : above << (4 - at);
+        values[w] |= moved & ((1 << kBits) - 16) * kEachByte;
       }
       if constexpr (kTableBits > 0) values[w] = look_up(matrix.table, values[w]);
     }

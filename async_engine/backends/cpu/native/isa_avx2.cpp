@@ -24,7 +24,8 @@ ALWAYS_INLINE Words look_up(const uint8_t* table, Words indexes) {
 
 ALWAYS_INLINE void store_low_bytes(int8_t* target, Ints values) {
   const __m256i all = __m256i(values);
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
   store(target, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 

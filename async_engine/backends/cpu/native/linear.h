@@ -55,7 +55,8 @@ __attribute__((noinline)) void multiply_tile(const Task& task, int first, Lookah
   for (int panel = 0; panel < 2; panel += Tile<kRows>::kPanels) {
     Tile<kRows> tile;
     tile.start_from(task.bias + panel * kPanel, 0);
-    tile.add(inputs, band.words + panel * kPanel * band.depth, band.depth * kPanel, band.depth, ahead);
+    const size_t panel_words = band.depth * kPanel;
+    tile.add(inputs, band.words + panel * panel_words, panel_words, band.depth, ahead);
     tile.write_to(sums[0] + panel * kPanel, kBand);
   }
   shared_ahead = ahead;

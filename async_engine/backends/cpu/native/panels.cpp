@@ -30,8 +30,10 @@ void place(const char* source, int rows, size_t row_bytes, uint32_t* target, siz
   for (int first = 0; first < rows; first += kPanel, target += panel_stride) {
     const int count = std::min(kPanel, rows - first);
     uint32_t* words = target;
-    for (size_t at = 0; at < row_bytes; at += kUnitBytes, words += kUnitBytes * kBits / 32 * kPanel) {
-      for (int r = 0; r < count; ++r) place_unit<kBits>(source + (first + r) * row_bytes + at, words + r);
+    for (size_t at = 0; at < row_bytes; at += kUnitBytes) {
+      const char* units = source + first * row_bytes + at;
+      for (int r = 0; r < count; ++r) place_unit<kBits>(units + r * row_bytes, words + r);
+      words += kUnitBytes * kBits / 32 * kPanel;
     }
   }
 }

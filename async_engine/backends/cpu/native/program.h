@@ -67,7 +67,8 @@ enum Form : int32_t {
 enum FactorType : int32_t { kFloat16, kBfloat16, kFloat32 };
 
 // These structures, down to Op, are mirrored in program.py and filled in by recorder.py. What their
-// fields mean is in description.py and quantized.py. A pointer is null where a model has no such weights.
+// fields mean is in model/description.py and model/quantized.py. A pointer is null where a model
+// has no such weights.
 struct Level {
   FactorType type;
   int32_t block, group;              // In units of codes. A block of 0 is no level.

@@ -106,8 +106,9 @@ void add_float8_products(const Matrix& matrix, const Band band, const Band next,
       UNROLL for (int v = 0; v < kBandVectors; ++v) {
         const Words codes = band.at(v, first / 4 + w);
         UNROLL for (int half = 0; half < 2; ++half) {
+          const Floats low = widen_float8(codes, 2 * half), high = widen_float8(codes, 2 * half + 1);
           store(pairs[v / kPanelVectors][2 * w + half] + v % kPanelVectors * kLanes,
-                Words(widen_float8(codes, 2 * half)) >> 16 | Words(widen_float8(codes, 2 * half + 1)));
+                Words(low) >> 16 | Words(high));
         }
       }
     }
