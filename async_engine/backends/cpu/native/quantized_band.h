@@ -15,6 +15,21 @@ using BandSums = float[kBand];
 // core would wait for them.
 class BandAhead {
  public:
+  BandAhead(const Band& next, int shares)
+      : next_(reinterpret_cast<const char*>(next.words)),
+        share_((kBand * sizeof(uint32_t) * next.depth + shares - 1) / shares),
+        due_(next_) {}
+
+  ALWAYS_INLINE void fetch_share() {
+    for (due_ += share_; next_ < due_; next_ += 64) __builtin_prefetch(next_, 0, 2);
+  }
+
+ private:
+  const char* next_;
+  const size_t share_;
+  const char* due_;
+};
+
 // A unit of the weights of kVectors of outputs.
 template <class Codes, bool kOffsets, int kVectors>
 struct HeldWeights {
