@@ -1,7 +1,6 @@
 """Drives a back end step by step, with no scheduler, and reads its logits."""
 
 import contextlib
-import ctypes
 import json
 import random
 import tempfile
@@ -76,10 +75,7 @@ def _native_logits(device, step):
     device.enqueue_forward(step)
     device.enqueue_sample(step)
     anyio.run(device.receive)
-    logits, rows = device.logits, len(step.logit_tokens)
-    memory = (ctypes.c_float * (max(rows, 1) * logits.stride)).from_address(logits.data)
-    padded = torch.frombuffer(memory, dtype=torch.float32).view(-1, logits.stride)
-    return padded[:rows, : logits.width].clone()
+    return device.read_logits(len(step.logit_tokens))
 
 
 def random_tokens(length, vocab_size, seed=0):

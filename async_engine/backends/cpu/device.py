@@ -1,5 +1,7 @@
 """The CPU device: packed weights, a recorded program and the queue that replays it."""
 
+import ctypes
+
 import anyio
 import torch
 
@@ -50,7 +52,7 @@ class CpuDevice:
         memory = NativeMemory(model, self.capacity)
         recorder = Recorder(weights, memory)
         program, logits = recorder.finish(forward(model, recorder), self.capacity.step_tokens)
-        self.logits = Buffer(logits.data, vocab_size, logits.stride)
+        self._logits = Buffer(logits.data, vocab_size, logits.stride)
         self._queue = NativeQueue(
             instruction_set, threads, self.capacity.slots, program, memory.states, recorder.owned
         )
@@ -61,12 +63,19 @@ class CpuDevice:
     def enqueue_sample(self, step: Step, masks: Masks | None = None) -> None:
         for setup in step.setups:
             self._queue.set_up(setup)
-        self._queue.sample(self.logits, step.rows, masks)
+        self._queue.sample(self._logits, step.rows, masks)
 
     async def receive(self) -> Landed:
         await anyio.wait_readable(self._queue.doorbell)
         rows, records, report = self._queue.take()
         return Landed(Samples.from_records(records, rows), report.started, report.finished)
+
+    def read_logits(self, rows: int) -> torch.Tensor:
+        """A copy of the last step's, for measuring. No step may be in flight."""
+        logits = self._logits
+        memory = (ctypes.c_float * (max(rows, 1) * logits.stride)).from_address(logits.data)
+        padded = torch.frombuffer(memory, dtype=torch.float32).view(-1, logits.stride)
+        return padded[:rows, : logits.width].clone()
 
     def close(self) -> None:
         self._queue.close()
