@@ -77,8 +77,8 @@ class _Packer:
         # Gates and values alternate by panel, so that one band holds both.
         by_half = torch.unflatten(words, 1, (-1, halves)).transpose(1, 2)
         for expert, first_output, rows in slabs:
-            panels = by_half[expert, :, first_output // PANEL :]
-            self._writes.append(self._writer.submit(write_rows, rows, panels))
+            target = by_half[expert, :, first_output // PANEL :]
+            self._writes.append(self._writer.submit(write_rows, rows, target))
             self.wait(_MOST_UNWRITTEN_SLABS)
         tensors = {"words": words}
         if bias is not None:
