@@ -12,6 +12,9 @@ from headrace.errors import InvalidRequest, LoadError
 _Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["safetensors", "dummy"]
+_DEVICE = re.compile(
+    r"auto|cpu|reference|cuda(:[0-9]{1,4})?|fake(:[0-9]{1,4}(\+[0-9]{1,4}(\.[0-9]+)?){0,2})?"
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,7 +23,8 @@ class EngineOptions:
 
     device: str = "auto"
     """One of auto, cuda, cuda:N, cpu (native kernels) and reference (plain torch), or for load
-    tests fake:MILLISECONDS, whose steps take that long and make up their tokens."""
+    tests fake:MILLISECONDS, whose steps take that long and make up their tokens. With
+    fake:2+8+0.01, reading prompts adds 8 ms to a step and 0.01 ms for each token."""
     load_format: LoadFormat = "safetensors"
     """With dummy the weights are random, and prompts are token ids unless a tokenizer is given."""
     dtype: Dtype = "auto"
@@ -67,7 +71,7 @@ class EngineOptions:
                 object.__setattr__(self, option.name, value)
         except InvalidRequest as error:
             raise LoadError(str(error)) from None
-        if not re.fullmatch(r"auto|cpu|reference|(cuda|fake)(:[0-9]{1,4})?", self.device):
+        if not _DEVICE.fullmatch(self.device):
             raise LoadError(
                 f"device is {self.device!r}: use auto, cuda[:N], cpu, reference or fake"
             )

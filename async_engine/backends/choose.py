@@ -28,9 +28,9 @@ def open_device(
     options: EngineOptions,
 ) -> Device:
     kind, _, number = options.device.partition(":")
-    index = int(number or 0)
     if kind == "fake":
         return ClockDevice(vocab_size, options)
+    index = int(number or 0)
     threads = options.threads or usable_cores()
     if isinstance(config, HfConfig):
         # Imported late, since transformers' modelling code takes seconds to import.

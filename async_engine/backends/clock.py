@@ -22,12 +22,15 @@ class ClockDevice:
     """
 
     def __init__(self, vocab_size: int, options: EngineOptions) -> None:
-        milliseconds = int(options.device.partition(":")[2] or DEFAULT_STEP_MILLISECONDS)
-        self.description = f"fake ({milliseconds} ms a step, made-up tokens)"
+        times = options.device.partition(":")[2] or str(DEFAULT_STEP_MILLISECONDS)
+        step, chunk, token, *_ = (*map(float, times.split("+")), 0.0, 0.0)
+        prefill = f", {chunk:g} more with prefill and {token:g} a token" if "+" in times else ""
+        self.description = f"fake ({step:g} ms a step{prefill}, made-up tokens)"
         self.capacity = Capacity(1 << 18, options.max_running or 1024, options.step_tokens or 4096)
         # Special tokens stand at the ends of a vocabulary.
         self._ordinary = range(vocab_size // 4, vocab_size - vocab_size // 4)
-        self._seconds = milliseconds / 1000
+        self._step_seconds, self._chunk_seconds = step / 1000, chunk / 1000
+        self._token_seconds = token / 1000
         self._last_tokens = [0] * self.capacity.slots
         self._started = self._busy_until = 0.0
         self._landings: deque[Landed] = deque()
@@ -56,9 +59,12 @@ class ClockDevice:
             token_ids.append(token)
             if alternatives != NO_LOGPROBS:
                 scores[index] = Scores(0.0, 1, [(token, 0.0)][:alternatives])
-        self._busy_until = max(time.monotonic(), self._started + self._seconds)
+        seconds = self._step_seconds
+        if extra_tokens := len(inputs) - len(step.spans):
+            seconds += self._chunk_seconds + extra_tokens * self._token_seconds
+        self._busy_until = max(time.monotonic(), self._started + seconds)
         samples = Samples(token_ids, frozenset(failed), scores)
-        self._landings.append(Landed(samples, self._busy_until - self._seconds, self._busy_until))
+        self._landings.append(Landed(samples, self._busy_until - seconds, self._busy_until))
 
     async def receive(self) -> Landed:
         landed = self._landings.popleft()

@@ -14,6 +14,7 @@ import anyio
 from headrace.backends.host import usable_cores
 from headrace.load_tests.exchange import BenchError
 from headrace.load_tests.flags import count
+from headrace.load_tests.suite.arrival import arrival
 from headrace.load_tests.suite.bench import Bench, TableRow
 from headrace.load_tests.suite.conversation import conversation
 from headrace.load_tests.suite.footprint import footprint, perplexity
@@ -31,6 +32,7 @@ _ORDER = (
     limits,
     host,
     stutter,
+    arrival,
     speculation,
     conversation,
     footprint,

@@ -11,6 +11,7 @@ from aiohttp import web
 from headrace.load_tests.exchange import BenchError
 from headrace.load_tests.generator import Load, run_load
 from headrace.load_tests.overlap import draw
+from headrace.load_tests.suite.arrival import arrival
 from headrace.load_tests.suite.bench import Bench, ratio_row, run_exactly
 from headrace.load_tests.suite.stutter import stutter
 from headrace.load_tests.suite.workloads import Workload, workloads
@@ -68,6 +69,12 @@ async def test_workloads_take_turns_with_a_peer(bench, monkeypatch):
     pattern = r"\| (\w+) \| [\d,.]+ tokens/s \| peer: [\d,.]+ \| [\d.]+ × \|"
     names = [re.fullmatch(pattern, row)[1] for row in rows]
     assert names == ["solo", "team", "crowd", "long", "agent"]
+
+
+async def test_arrival_times_a_prompt_that_needs_a_whole_step(bench):
+    [row] = [row async for row in arrival(bench)]
+    assert row.figure == "first token of a 250-token prompt beside 8 streams"
+    assert int(row.measured.removesuffix(" ms")) >= 10
 
 
 async def test_stutter_finds_gaps_before_and_during_the_prompt(bench):

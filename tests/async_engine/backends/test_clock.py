@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from headrace import AsyncEngine, SamplingParams
+from headrace import AsyncEngine, LoadError, SamplingParams
 from headrace.backends.clock import ClockDevice
 
 pytestmark = pytest.mark.anyio
@@ -23,6 +23,23 @@ async def test_fake_device_takes_its_time_and_gives_the_same_tokens_in_any_batch
     assert alone.token_ids == same.token_ids != other.token_ids
     assert len(alone.logprobs) == 20
     assert re.fullmatch("[a-f]{5}", constrained.text)
+
+
+@pytest.mark.parametrize(
+    ("device", "milliseconds"), [("fake:1+8", 3 + 8), ("fake:1+8+0.25", 3 + 8 + 40 * 0.25)]
+)
+async def test_reading_a_prompt_takes_a_fixed_time_and_a_time_for_each_token(
+    tiny_llama, device, milliseconds
+):
+    async with AsyncEngine(tiny_llama, device=device) as engine:
+        await engine.generate([5] * 41, SamplingParams(max_tokens=3, ignore_eos=True))
+        assert engine.stats().stage_seconds.device == pytest.approx(milliseconds / 1000)
+
+
+@pytest.mark.parametrize("device", ["fake:", "fake:2+", "fake+8", "fake:2+8+1+1", "cuda:0+8"])
+def test_malformed_times_are_refused(tiny_llama, device):
+    with pytest.raises(LoadError, match="device is"):
+        AsyncEngine(tiny_llama, device=device)
 
 
 async def test_no_step_lands_before_the_time_that_it_reports(tiny_llama, monkeypatch):

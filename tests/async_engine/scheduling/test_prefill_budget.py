@@ -1,14 +1,104 @@
 """Prefill chunks that follow measured time."""
 
+import random
+from collections import deque
+
+import pytest
+
 from headrace.scheduling.prefill_budget import PrefillBudget
 from headrace.scheduling.step import Span, Step
 from tests.support.scheduler_driver import Driver, prompt_of
 
 
-def observe(budget, prefill, seconds):
+def observe(budget, prefill, seconds, times=30):
     spans = [Span(0, 0, (1,), ())] * 8 + [Span(0, 0, (1,) * prefill, ())] * bool(prefill)
-    for _ in range(30):
+    for _ in range(times):
         budget.observe(Step(tuple(spans), (), ()), seconds)
+
+
+def read_prompt(budget, length, seconds_of):
+    """The time of each step. As in the pipeline, a chunk is planned before the last one lands."""
+    position, in_flight, times = 0, deque(), []
+    while position < length or in_flight:
+        while position < length and len(in_flight) < 2:
+            size = min(budget.tokens, length - position)
+            in_flight.append((size, seconds_of(size, position)))
+            position += size
+        observe(budget, *in_flight[0], times=1)
+        times.append(in_flight.popleft()[1])
+    return times
+
+
+def beside_streams(seconds_of, first_chunks):
+    budget = PrefillBudget()
+    for size in first_chunks:
+        observe(budget, size, seconds_of(size, 0), times=1)
+    observe(budget, 0, seconds_of(0, 0))
+    return budget
+
+
+def gpu(tokens, position):
+    return 0.002 + (tokens > 1) * 0.008 + tokens * 2e-6
+
+
+def cpu(tokens, position):
+    return 0.018 + tokens * (0.0005 + position * 1e-7)
+
+
+@pytest.mark.parametrize("first_chunks", [(64,), (64, 64, 64), (24, 24), (64, 4000), (30, 300, 90)])
+def test_a_large_fixed_cost_does_not_shrink_the_chunks(first_chunks):
+    budget = beside_streams(gpu, first_chunks)
+
+    assert sum(read_prompt(budget, 2000, gpu)) < 0.06
+    assert len(read_prompt(budget, 2000, gpu)) == 1
+
+
+def test_the_stretch_still_bounds_the_tokens_beside_a_large_fixed_cost():
+    budget = beside_streams(gpu, (64, 64))
+
+    assert max(read_prompt(budget, 50_000, gpu)) == pytest.approx(0.008 + 3.5 * 0.002, rel=0.01)
+
+
+def test_tokens_that_get_dearer_along_a_prompt_are_not_taken_for_a_fixed_cost():
+    budget, rng = beside_streams(cpu, (64, 256)), random.Random(0)
+    times = [each for _ in range(30) for each in read_prompt(budget, rng.randrange(3000), cpu)]
+
+    assert max(times) < 5 * cpu(0, 0)
+
+
+def test_a_slow_first_step_is_not_taken_for_a_fixed_cost():
+    budget = PrefillBudget()
+    observe(budget, 60, cpu(256, 0), times=1)
+    observe(budget, 256, cpu(256, 0), times=1)
+    observe(budget, 0, cpu(0, 0))
+
+    assert max(read_prompt(budget, 1000, cpu)) < 5 * cpu(0, 0)
+
+
+def test_one_slow_chunk_is_not_taken_for_a_fixed_cost():
+    budget = beside_streams(cpu, (64, 24, 256))
+    observe(budget, 60, cpu(256, 0), times=1)
+
+    assert max(read_prompt(budget, 1000, cpu)) < 5 * cpu(0, 0)
+
+
+def test_a_cost_that_is_flat_only_for_small_chunks_does_not_lift_the_limit():
+    def large_model(tokens, position):
+        return 0.006 + (tokens > 1) * max(0.004, tokens * 3e-5)
+
+    budget = beside_streams(large_model, (30, 30, 130))
+
+    assert max(read_prompt(budget, 4000, large_model)) < 4 * large_model(0, 0)
+
+
+def test_a_fixed_cost_is_forgotten_once_a_chunk_takes_less():
+    def without_it(tokens, position):
+        return 0.002 + tokens * 2e-5
+
+    budget = beside_streams(gpu, (64, 64, 400))
+    observe(budget, 150, without_it(150, 0))
+
+    assert budget.tokens == pytest.approx(250, abs=5)
 
 
 def test_chunk_shrinks_as_prefill_gets_dearer_but_never_to_nothing():
@@ -18,6 +108,8 @@ def test_chunk_shrinks_as_prefill_gets_dearer_but_never_to_nothing():
     observe(budget, 101, 0.020)
     assert 245 <= budget.tokens <= 250
     observe(budget, 101, 0.060)
+    assert budget.tokens == 25  # Once, to see whether the cost is fixed.
+    observe(budget, 26, 0.0225, times=1)
     assert 49 <= budget.tokens <= 50
     observe(budget, 101, 60.0)
     assert budget.tokens == 24
