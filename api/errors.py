@@ -52,6 +52,7 @@ def report(failure: Exception) -> ApiError:
             error = ApiError(500, "internal error: see the server's log", code="internal_error")
     # Not the message, which may quote the request.
     log.warning("request failed", status=error.status, code=error.code, param=error.param)
+    failure.__traceback__ = None  # Its frames often hold it, and the cycle would keep the request.
     return error
 
 

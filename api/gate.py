@@ -51,6 +51,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except web.HTTPError as refusal:
+        refusal.__traceback__ = None  # The request holds the router's refusal, which makes a cycle.
         error = ApiError(refusal.status, f"{request.method} {request.path}: {refusal.text}")
         if "Allow" in refusal.headers:
             headers["Allow"] = refusal.headers["Allow"]

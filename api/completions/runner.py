@@ -15,6 +15,7 @@ from headrace.api.completions.request import CompletionRequest
 from headrace.api.errors import report, under_wire_names
 from headrace.api.served_model import ServedModel
 from headrace.api.sse import EventStream
+from headrace.api.tasks import start_task
 from headrace.api.wire import Json, json_response
 
 
@@ -119,18 +120,25 @@ class _Completion:
 
     async def _run(self, deliver: Callable[[ChoicePiece, Stream], Awaitable[None]]) -> None:
         """Deliver the pieces of all choices as they come. The first failure ends them all."""
+        failures: list[Exception] = []
 
         async def follow(stream: Stream, first_index: int) -> None:
-            async for delta in stream:
-                for piece in self._renderer.render(first_index + delta.index, delta):
-                    await deliver(piece, stream)
+            try:
+                async for delta in stream:
+                    for piece in self._renderer.render(first_index + delta.index, delta):
+                        await deliver(piece, stream)
+            except Exception as failure:
+                failures.append(failure)
+                tasks.cancel_scope.cancel()
 
         try:
             async with anyio.create_task_group() as tasks:
                 for position, stream in enumerate(self._streams):
-                    tasks.start_soon(follow, stream, position * self._request.params.n)
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+                    start_task(tasks, follow, stream, position * self._request.params.n)
+            if failures:
+                raise failures[0]
+        finally:
+            failures.clear()  # Their tracebacks hold this list.
 
 
 def _usage(streams: list[Stream]) -> Json:

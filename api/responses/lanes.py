@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 from headrace.api.errors import overloaded, report
 from headrace.api.limits import Limits
 from headrace.api.responses.events import Send
+from headrace.api.tasks import start_task
 from headrace.api.wire import Json
 from headrace.signals import Signal
 
@@ -48,7 +49,7 @@ class Lanes:
         self._check_room(lane, job.request_bytes)
         if lane not in self._queues:
             self._queues[lane] = deque()
-            self._tasks.start_soon(self._run_lane, lane)
+            start_task(self._tasks, self._run_lane, lane)
         self._queues[lane].append(job)
         self._uncancelled.setdefault(lane, deque()).append(job)
         self._unfinished.setdefault(job.response_id, []).append(lane)

@@ -14,6 +14,7 @@ from headrace.api.responses.request import ResponseRequest, parse_response_reque
 from headrace.api.responses.response import Response, Status
 from headrace.api.responses.store import Scope, Store
 from headrace.api.served_model import ServedModel
+from headrace.api.tasks import start_task
 from headrace.api.wire import Json, new_id
 
 _STATUSES: dict[str | None, Status] = {"stop": "completed", "length": "incomplete"}
@@ -100,9 +101,8 @@ class ResponseRun:
                     stream.abort()
                 try:
                     async with anyio.create_task_group() as tasks:
-                        tasks.start_soon(self._end_when_cancelled, stream, response, end)
+                        start_task(tasks, self._end_when_cancelled, stream, response, end)
                         await self._relay(stream, response, events, send, window)
-                        # Not by cancelling, whose exception would tie the request into a cycle.
                         self._is_over.set()
                 finally:
                     # Also on a disconnect: a client may come back and go on from what it heard.

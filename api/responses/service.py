@@ -14,6 +14,7 @@ from headrace.api.responses.response import Response
 from headrace.api.responses.run import ResponseRun
 from headrace.api.responses.store import Scope, Store
 from headrace.api.served_model import ServedModel
+from headrace.api.tasks import start_task
 from headrace.api.wire import Json
 
 
@@ -75,7 +76,7 @@ class Service:
         current_connection.set(None)  # It does not wait for a reader, so none can stall it.
         run.on_accepted = on_accepted
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._cancel_when_overdue, run)
+            start_task(tasks, self._cancel_when_overdue, run)
             try:
                 await run.generate(None)
             except Exception as refusal:

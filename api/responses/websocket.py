@@ -13,6 +13,7 @@ from headrace.api.responses.events import Send
 from headrace.api.responses.lanes import Lane, Lanes
 from headrace.api.responses.service import Service
 from headrace.api.responses.store import Scope
+from headrace.api.tasks import start_task
 from headrace.api.wire import Json, encode
 
 _MESSAGES_PER_TURN = 64
@@ -38,8 +39,8 @@ async def _converse(service: Service, socket: web.WebSocketResponse) -> None:
         async with anyio.create_task_group() as tasks:
             lanes = Lanes(tasks, partial(_sender, socket), service.limits)
             client_events = ClientEvents(service, scope, lanes)
-            tasks.start_soon(_close_when_stopping, socket, lanes, service.stopping)
-            tasks.start_soon(_keep_alive, socket, service.settings.ping_seconds)
+            start_task(tasks, _close_when_stopping, socket, lanes, service.stopping)
+            start_task(tasks, _keep_alive, socket, service.settings.ping_seconds)
             async for message in socket:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     await client_events.handle(message.data)
