@@ -2,11 +2,14 @@
 
 A chunk adds a fixed cost to a step, and a cost for each token. The first is next to nothing on a
 CPU and most of the time on a GPU. No smaller chunk would spare it, so only the second is bounded.
+
+The fixed cost is measured, by a chunk as small as can be. A line through the usual chunks would not
+find it: as tokens get dearer the chunks shrink to match, so all of them take about the same time.
 """
 
+import statistics
 import sys
 from collections import deque
-from typing import NamedTuple
 
 from headrace.scheduling.step import Step
 
@@ -14,70 +17,72 @@ from headrace.scheduling.step import Step
 _STRETCH = 3.5
 # Fewer would leave a CPU's multipliers idle, and a prompt would never get through.
 _FEWEST_TOKENS = 24
+# A single token would be run as if it were decoded.
+_PROBE_TOKENS = 2
+_FULL_CHUNKS_PER_PROBE = 16
 _SMOOTHING = 0.25
-_REMEMBERED = 4
-# Chunks that differ less in size say more about the machine's noise than about the two costs.
-_APART = 4
-
-
-class _Chunk(NamedTuple):
-    tokens: float
-    seconds: float
 
 
 class PrefillBudget:
     def __init__(self) -> None:
-        self.tokens = sys.maxsize
-        """How many prompt tokens the next step can take beside its streams."""
         self._decode_seconds = 0.0
-        # What these added is known only once a step has run without one.
-        self._early: deque[_Chunk] = deque(maxlen=_REMEMBERED)
-        self._last = self._usual = _Chunk(0, 0.0)
-        self._fixed_costs: deque[float] = deque(maxlen=_REMEMBERED)
-        self._is_warm = False
-
-    def observe(self, step: Step, seconds: float) -> None:
-        if extra_tokens := step.token_count - len(step.spans):
-            self._early.append(_Chunk(extra_tokens, seconds))
-        else:
-            self._decode_seconds = _blend(self._decode_seconds, seconds)
-        while self._early and self._decode_seconds:
-            tokens, whole_step = self._early.popleft()
-            self._learn(_Chunk(tokens, max(0.0, whole_step - self._decode_seconds)))
-        self.tokens = self._affordable()
+        # Chunks wait here until a step that only decodes shows how much time they added.
+        self._unweighed: deque[tuple[int, float]] = deque(maxlen=4)
+        self._chunk_tokens = self._chunk_seconds = 0.0
+        # Their median is used, so one slow step changes nothing.
+        self._probe_seconds = deque([0.0] * 3, maxlen=3)
+        self._fixed_seconds = 0.0
+        self._full_chunks_until_probe = 1
+        self._probes_due = 0
 
     @property
-    def _fixed_seconds(self) -> float:
-        """The lowest recent guess, since too high a one makes the streams stutter."""
-        return min(self._fixed_costs, default=0.0)
+    def tokens(self) -> int:
+        """How many prompt tokens the next step can take beside its streams."""
+        if self._probes_due:
+            return _PROBE_TOKENS
+        if (for_tokens := self._chunk_seconds - self._fixed_seconds) <= 0:
+            return sys.maxsize
+        return max(_FEWEST_TOKENS, int(self._allowed_seconds / for_tokens * self._chunk_tokens))
 
-    def _learn(self, chunk: _Chunk) -> None:
-        if chunk.seconds < self._fixed_seconds / 2:
-            self._fixed_costs.clear()  # No chunk can take less, so they were wrong.
-        # Only neighbours are compared. Over longer times, tokens get dearer with their position and
-        # the chunks shrink to match, which would look like a fixed cost.
-        small, large = sorted((self._last, chunk))
-        if 0 < _APART * small.tokens <= large.tokens:
-            each = max(0.0, large.seconds - small.seconds) / (large.tokens - small.tokens)
-            self._fixed_costs.append(max(0.0, small.seconds - each * small.tokens))
-        # A device's first chunk is slow for other reasons, such as memory that is new to it.
-        self._last = chunk if self._is_warm else self._last
-        self._is_warm = True
-        if chunk.tokens >= _FEWEST_TOKENS - 1 and chunk.seconds:
-            self._usual = _Chunk(*map(_blend, self._usual, chunk))
+    def observe(self, step: Step, seconds: float) -> None:
+        """Drafts count as a chunk, since a device runs them like one."""
+        if extra_tokens := step.token_count - len(step.spans):
+            self._unweighed.append((extra_tokens, seconds))
+        else:
+            self._decode_seconds = _blend(self._decode_seconds, seconds)
+        while self._unweighed and self._decode_seconds:
+            tokens, step_seconds = self._unweighed.popleft()
+            self._weigh(tokens, max(0.0, step_seconds - self._decode_seconds))
 
-    def _affordable(self) -> int:
-        allowed = (_STRETCH - 1) * self._decode_seconds
-        # A small fixed cost is left to the tokens. It may only mean that the first few are free,
-        # as they ride on the reading of the weights.
-        fixed = self._fixed_seconds if self._fixed_seconds > allowed / 2 else 0.0
-        tokens = sys.maxsize
-        if (for_tokens := self._usual.seconds - fixed) > 0:
-            tokens = max(_FEWEST_TOKENS, int(allowed / for_tokens * self._usual.tokens))
-        if not self._fixed_costs and self._last.seconds > allowed:
-            # It takes two sizes to tell the costs apart, and a smaller one cannot stutter.
-            return min(tokens, max(2, int(self._last.tokens) // _APART))
-        return tokens
+    @property
+    def _allowed_seconds(self) -> float:
+        return (_STRETCH - 1) * self._decode_seconds
+
+    def _weigh(self, extra_tokens: int, added_seconds: float) -> None:
+        if extra_tokens < _PROBE_TOKENS:
+            self._note_fixed_cost(added_seconds)
+        elif added_seconds < self._fixed_seconds / 2:
+            self._note_fixed_cost(0.0)
+        if extra_tokens < _FEWEST_TOKENS - 1:
+            # Drafts may spoil every probe, so any small chunk counts as a try.
+            self._probes_due = max(0, self._probes_due - 1)
+        elif added_seconds:
+            self._note_chunk(extra_tokens, added_seconds)
+
+    def _note_fixed_cost(self, seconds: float) -> None:
+        self._probe_seconds.append(seconds)
+        fixed = statistics.median(self._probe_seconds)
+        # A small one may only mean that the first tokens ride on the reading of the weights.
+        self._fixed_seconds = fixed if fixed > self._allowed_seconds / 2 else 0.0
+
+    def _note_chunk(self, tokens: int, seconds: float) -> None:
+        self._chunk_tokens = _blend(self._chunk_tokens, tokens)
+        self._chunk_seconds = _blend(self._chunk_seconds, seconds)
+        if seconds - self._fixed_seconds > 0.9 * self._allowed_seconds:
+            self._full_chunks_until_probe -= 1
+        if not self._full_chunks_until_probe:
+            self._full_chunks_until_probe = _FULL_CHUNKS_PER_PROBE
+            self._probes_due = 2  # Enough to move the median.
 
 
 def _blend(average: float, sample: float) -> float:

@@ -38,7 +38,9 @@ async def arrival(bench: Bench) -> AsyncIterator[TableRow]:
             tasks.start_soon(perform, target, stream, REQUEST_SECONDS)
         for turns in islice(random_ids(bench.size(LONG_PROMPT), 1), bench.repeats):
             await wait_for_frames(streams, CALM_FRAMES + len(streams[0].frame_times))
-            waits.append(1e3 * ((await ask(target, turns[0])).first_token_seconds or 0.0))
+            if (seconds := (await ask(target, turns[0])).first_token_seconds) is None:
+                raise BenchError("a long prompt got no token")
+            waits.append(1e3 * seconds)
         ended = [stream for stream in streams if stream.ended]
         tasks.cancel_scope.cancel()
     if ended:

@@ -36,6 +36,24 @@ async def test_reading_a_prompt_takes_a_fixed_time_and_a_time_for_each_token(
         assert engine.stats().stage_seconds.device == pytest.approx(milliseconds / 1000)
 
 
+async def test_a_long_prompt_beside_a_stream_pays_the_fixed_cost_only_a_few_times(tiny_llama):
+    one = SamplingParams(max_tokens=1)
+    async with (
+        AsyncEngine(tiny_llama, device="fake:2+8+0.002") as engine,
+        engine.stream([5] * 35, SamplingParams(max_tokens=900, ignore_eos=True)) as stream,
+    ):
+        for _ in range(3):
+            await anext(stream)
+        before = engine.stats()
+        await engine.generate([6] * 900, one)
+        after = engine.stats()
+
+    seconds = after.stage_seconds.device - before.stage_seconds.device
+    with_prefill = (seconds - 0.002 * (after.steps - before.steps) - 900 * 2e-6) / 0.008
+    # Two probes, a third that was planned before the second landed, and the rest of the prompt.
+    assert 1 <= round(with_prefill) <= 4
+
+
 @pytest.mark.parametrize("device", ["fake:", "fake:2+", "fake+8", "fake:2+8+1+1", "cuda:0+8"])
 def test_malformed_times_are_refused(tiny_llama, device):
     with pytest.raises(LoadError, match="device is"):

@@ -45,7 +45,7 @@ def cpu(tokens, position):
     return 0.018 + tokens * (0.0005 + position * 1e-7)
 
 
-@pytest.mark.parametrize("first_chunks", [(64,), (64, 64, 64), (24, 24), (64, 4000), (30, 300, 90)])
+@pytest.mark.parametrize("first_chunks", [(64,), (64, 64, 64), (24, 24), (35, 3), (64, 4000)])
 def test_a_large_fixed_cost_does_not_shrink_the_chunks(first_chunks):
     budget = beside_streams(gpu, first_chunks)
 
@@ -66,37 +66,65 @@ def test_tokens_that_get_dearer_along_a_prompt_are_not_taken_for_a_fixed_cost():
     assert max(times) < 5 * cpu(0, 0)
 
 
-def test_a_slow_first_step_is_not_taken_for_a_fixed_cost():
-    budget = PrefillBudget()
-    observe(budget, 60, cpu(256, 0), times=1)
-    observe(budget, 256, cpu(256, 0), times=1)
-    observe(budget, 0, cpu(0, 0))
+@pytest.mark.parametrize("tokens", [2, 10, 60])
+def test_one_slow_chunk_is_not_taken_for_a_fixed_cost(tokens):
+    budget = beside_streams(cpu, (64, 256))
+    observe(budget, tokens, cpu(256, 0), times=1)
 
     assert max(read_prompt(budget, 1000, cpu)) < 5 * cpu(0, 0)
 
 
-def test_one_slow_chunk_is_not_taken_for_a_fixed_cost():
-    budget = beside_streams(cpu, (64, 24, 256))
-    observe(budget, 60, cpu(256, 0), times=1)
+@pytest.mark.parametrize(("tokens", "seconds"), [(2000, 0.08), (2, 0.08), (2, 0.002), (3, 0.002)])
+def test_one_odd_step_does_not_lose_the_fixed_cost(tokens, seconds):
+    budget = beside_streams(gpu, (64, 64))
+    read_prompt(budget, 2000, gpu)
+    observe(budget, tokens, seconds, times=1)
 
-    assert max(read_prompt(budget, 1000, cpu)) < 5 * cpu(0, 0)
+    assert max(len(read_prompt(budget, 2000, gpu)) for _ in range(20)) < 10
+
+
+def test_a_fixed_cost_that_was_lost_is_found_again():
+    budget = beside_streams(gpu, (64, 64))
+    read_prompt(budget, 2000, gpu)
+    observe(budget, 2, gpu(0, 0))
+    read_prompt(budget, 20_000, gpu)
+
+    assert len(read_prompt(budget, 2000, gpu)) == 1
+
+
+def test_probes_end_though_drafts_spoil_them():
+    budget = beside_streams(cpu, (256,))
+    assert budget.tokens == 2
+    observe(budget, 6, cpu(6, 0), times=2)
+
+    assert budget.tokens > 24
+
+
+def test_no_probe_is_sent_while_chunks_are_well_within_the_limit():
+    assert beside_streams(cpu, (40,)).tokens > 24
+
+
+def test_short_prompts_say_nothing_of_what_a_token_costs():
+    budget = beside_streams(cpu, (40, 40))
+    before = budget.tokens
+    observe(budget, 10, cpu(40, 0))
+
+    assert budget.tokens == before > 24
 
 
 def test_a_cost_that_is_flat_only_for_small_chunks_does_not_lift_the_limit():
     def large_model(tokens, position):
         return 0.006 + (tokens > 1) * max(0.004, tokens * 3e-5)
 
-    budget = beside_streams(large_model, (30, 30, 130))
+    budget = beside_streams(large_model, (2, 2, 30, 130))
 
     assert max(read_prompt(budget, 4000, large_model)) < 4 * large_model(0, 0)
 
 
-def test_a_fixed_cost_is_forgotten_once_a_chunk_takes_less():
-    def without_it(tokens, position):
-        return 0.002 + tokens * 2e-5
-
-    budget = beside_streams(gpu, (64, 64, 400))
-    observe(budget, 150, without_it(150, 0))
+def test_a_fixed_cost_is_forgotten_once_chunks_take_less():
+    budget = beside_streams(gpu, (64, 64))
+    read_prompt(budget, 2000, gpu)
+    observe(budget, 151, 0.002 + 150 * 2e-5)
 
     assert budget.tokens == pytest.approx(250, abs=5)
 
@@ -108,10 +136,11 @@ def test_chunk_shrinks_as_prefill_gets_dearer_but_never_to_nothing():
     observe(budget, 101, 0.020)
     assert 245 <= budget.tokens <= 250
     observe(budget, 101, 0.060)
-    assert budget.tokens == 25  # Once, to see whether the cost is fixed.
-    observe(budget, 26, 0.0225, times=1)
+    assert budget.tokens == 2  # Twice, to see whether the cost is fixed.
+    observe(budget, 2, 0.011, times=2)
     assert 49 <= budget.tokens <= 50
     observe(budget, 101, 60.0)
+    observe(budget, 2, 0.011, times=2)
     assert budget.tokens == 24
 
 
