@@ -3,9 +3,6 @@
 
 namespace {
 
-constexpr bool kFuses = false;
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-
 __attribute__((noinline)) Words look_up(const uint8_t* table, Words indexes) {
   uint8_t bytes[sizeof indexes];
   store(bytes, indexes);

@@ -12,6 +12,12 @@ constexpr int kRegisters = 32;
 constexpr int kMaxRows = 8;
 constexpr int kMaxRowsOfWholeBand = 8;
 
+constexpr bool kFuses = true;
+__attribute__((noinline)) Floats multiply_add(Floats a, Floats b, Floats c) {
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+}
+
 __attribute__((noinline)) Ints add_byte_products(Ints sums, Words weights, Words inputs) {
   for (int shift = 0; shift < 32; shift += 8) {
     sums += Ints(weights << shift >> 24) * (Ints(inputs << shift) >> 24);

@@ -12,6 +12,9 @@ constexpr int kRegisters = 16;
 constexpr int kMaxRows = 3;
 constexpr int kMaxRowsOfWholeBand = 1;
 
+constexpr bool kFuses = false;
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
 ALWAYS_INLINE Shorts multiply_byte_pairs(Words weights, Words inputs) {
   return Shorts(weights & 0x00ff00ff) * (Shorts(inputs << 8) >> 8) +
          Shorts(weights >> 8 & 0x00ff00ff) * (Shorts(inputs) >> 8);

@@ -167,6 +167,4 @@ def test_logits_match_the_reference(shape, instruction_set):
 @pytest.mark.skipif("avx512-bf16" not in RUNNABLE_SETS, reason="needs AVX512-BF16")
 @pytest.mark.parametrize("shape", SHAPES)
 def test_emulation_computes_what_the_real_instructions_do(shape):
-    real, emulated = logits_on("avx512-bf16", shape), logits_on("avx512-bf16-emulated", shape)
-    # Only fused multiply-adds differ, and rounding to bf16 hides that in most rows.
-    assert (real == emulated).all(dim=1).float().mean() > 0.5
+    assert torch.equal(logits_on("avx512-bf16", shape), logits_on("avx512-bf16-emulated", shape))
