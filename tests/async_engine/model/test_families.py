@@ -24,7 +24,8 @@ from tests.support.models import (
 )
 
 NATIVE = next(filter(supports, INSTRUCTION_SETS))
-TOKENS = random_tokens(70, TINY["vocab_size"])
+# Several, since an early token that gets other experts moves every later row of its prompt.
+PROMPTS = [random_tokens(70, TINY["vocab_size"], seed) for seed in range(5)]
 
 
 def rope(kind, **settings):
@@ -99,7 +100,7 @@ MODELS = {
 
 def our_logits(kind, folder, **options):
     with open_backend(kind, *read_model(folder), **options) as run:
-        return all_logits(run, [TOKENS], chunks=(1, 30))[0]
+        return torch.cat(all_logits(run, PROMPTS, chunks=(1, 30)))
 
 
 @torch.no_grad()
@@ -108,7 +109,7 @@ def their_logits(model, dtype=torch.float32):
     parameters = {name: weight.to(dtype) for name, weight in model.named_parameters()}
     # Only this implementation has softcaps and sinks.
     model.set_attn_implementation("eager")
-    return torch.func.functional_call(model, parameters, torch.tensor([TOKENS])).logits[0]
+    return torch.func.functional_call(model, parameters, torch.tensor(PROMPTS)).logits.flatten(0, 1)
 
 
 def assert_as_close_as_transformers_in(dtype, logits, model):
@@ -151,7 +152,7 @@ def test_long_factors_match_transformers_on_a_prompt_past_the_original_context(t
     model.save_pretrained(tmp_path)
     _, source = read_model(tmp_path)
     with open_backend("reference", read_config(tmp_path, context_length=100), source) as run:
-        [logits] = all_logits(run, [TOKENS], chunks=(1, 30))
+        logits = torch.cat(all_logits(run, PROMPTS, chunks=(1, 30)))
     assert row_errors(logits, their_logits(model)).max() < 2e-5
 
 

@@ -9,7 +9,8 @@ from tests.support import SMOLLM
 
 @pytest.mark.anyio
 async def test_perplexity_of_a_real_model_stays_within_one_percent():
-    exact, rounded = await compare(SMOLLM, TEXT.read_text()[:4000])
+    # The whole text: on one window, chance alone moves the ratio by 0.4%.
+    exact, rounded = await compare(SMOLLM, TEXT.read_text())
     assert 5 < exact < 40
     assert 0 < abs(rounded / exact - 1) < 0.01
 
