@@ -1,7 +1,7 @@
 """Sizes prefill chunks by measured time, so that running streams do not stutter.
 
 A chunk adds a fixed cost to a step, and a cost for each token. The first is next to nothing on a
-CPU and most of the time on a GPU. No smaller chunk would spare it, so only the second is bounded.
+CPU and can be most of it on a GPU. No smaller chunk would spare it, so only the second is bounded.
 
 The fixed cost is measured, by a chunk as small as can be. A line through the usual chunks would not
 find it: as tokens get dearer the chunks shrink to match, so all of them take about the same time.
@@ -29,6 +29,7 @@ class PrefillBudget:
         # Chunks wait here until a step that only decodes shows how much time they added.
         self._unweighed: deque[tuple[int, float]] = deque(maxlen=4)
         self._chunk_tokens = self._chunk_seconds = 0.0
+        self._last_chunk = (0.0, 0.0)
         # Their median is used, so one slow step changes nothing.
         self._probe_seconds = deque([0.0] * 3, maxlen=3)
         self._fixed_seconds = 0.0
@@ -49,6 +50,9 @@ class PrefillBudget:
         if extra_tokens := step.token_count - len(step.spans):
             self._unweighed.append((extra_tokens, seconds))
         else:
+            if 0 < self._fixed_seconds / 2 < seconds - self._decode_seconds:
+                # Streams have joined, and the probes took their time for a fixed cost.
+                self._note_fixed_cost(0.0)
             self._decode_seconds = _blend(self._decode_seconds, seconds)
         while self._unweighed and self._decode_seconds:
             tokens, step_seconds = self._unweighed.popleft()
@@ -66,16 +70,27 @@ class PrefillBudget:
         if extra_tokens < _FEWEST_TOKENS - 1:
             # Drafts may spoil every probe, so any small chunk counts as a try.
             self._probes_due = max(0, self._probes_due - 1)
-        elif added_seconds:
+        elif added_seconds and not self._hides_in_fixed_cost(extra_tokens, added_seconds):
             self._note_chunk(extra_tokens, added_seconds)
+
+    def _hides_in_fixed_cost(self, tokens: int, seconds: float) -> bool:
+        """What is left of a short prompt's time is noise, and would make tokens look free."""
+        is_short = tokens < self._chunk_tokens / 4
+        is_in_time = seconds < self._fixed_seconds + self._allowed_seconds
+        return self._fixed_seconds > 0 and is_short and is_in_time
 
     def _note_fixed_cost(self, seconds: float) -> None:
         self._probe_seconds.append(seconds)
         fixed = statistics.median(self._probe_seconds)
         # A small one may only mean that the first tokens ride on the reading of the weights.
-        self._fixed_seconds = fixed if fixed > self._allowed_seconds / 2 else 0.0
+        fixed = fixed if fixed > self._allowed_seconds / 2 else 0.0
+        if fixed and not self._fixed_seconds:
+            # Older chunks may not have paid it, and would make tokens look free.
+            self._chunk_tokens, self._chunk_seconds = self._last_chunk
+        self._fixed_seconds = fixed
 
     def _note_chunk(self, tokens: int, seconds: float) -> None:
+        self._last_chunk = tokens, seconds
         self._chunk_tokens = _blend(self._chunk_tokens, tokens)
         self._chunk_seconds = _blend(self._chunk_seconds, seconds)
         if seconds - self._fixed_seconds > 0.9 * self._allowed_seconds:

@@ -121,6 +121,38 @@ def test_a_cost_that_is_flat_only_for_small_chunks_does_not_lift_the_limit():
     assert max(read_prompt(budget, 4000, large_model)) < 4 * large_model(0, 0)
 
 
+def test_streams_that_joined_in_a_burst_are_not_taken_for_a_fixed_cost():
+    def crowded(tokens, position):
+        return cpu(tokens, position) + 0.05
+
+    budget = beside_streams(cpu, (64,))
+    assert max(read_prompt(budget, 1000, crowded)) < 2 * crowded(0, 0)
+    observe(budget, 0, crowded(0, 0))
+    observe(budget, 0, cpu(0, 0))
+
+    assert max(read_prompt(budget, 3000, cpu)) < 5 * cpu(0, 0)
+
+
+def test_prompts_that_hide_in_the_fixed_cost_do_not_lift_the_limit():
+    def large_model(tokens, position):
+        return 0.006 + (tokens > 1) * max(0.010, tokens * 3e-5)
+
+    budget = beside_streams(large_model, (60,))
+    read_prompt(budget, 8000, large_model)
+    observe(budget, 40, large_model(40, 0))
+
+    assert max(read_prompt(budget, 8000, large_model)) < 1.25 * (0.010 + 3.5 * 0.006)
+
+
+def test_a_short_prompt_that_takes_too_long_still_shrinks_the_chunks():
+    budget = beside_streams(gpu, (64, 64))
+    read_prompt(budget, 20_000, gpu)
+    observe(budget, 101, 0.002 + 0.008 + 100 * 1e-4, times=30)
+    observe(budget, 2, gpu(2, 0), times=2)
+
+    assert budget.tokens == pytest.approx(50, abs=2)
+
+
 def test_a_fixed_cost_is_forgotten_once_chunks_take_less():
     budget = beside_streams(gpu, (64, 64))
     read_prompt(budget, 2000, gpu)
