@@ -45,7 +45,9 @@ def cpu(tokens, position):
     return 0.018 + tokens * (0.0005 + position * 1e-7)
 
 
-@pytest.mark.parametrize("first_chunks", [(64,), (64, 64, 64), (24, 24), (35, 3), (64, 4000)])
+@pytest.mark.parametrize(
+    "first_chunks", [(64,), (64, 64, 64), (24, 24), (35, 3), (64, 4000), (30, 300, 90)]
+)
 def test_a_large_fixed_cost_does_not_shrink_the_chunks(first_chunks):
     budget = beside_streams(gpu, first_chunks)
 
@@ -64,6 +66,15 @@ def test_tokens_that_get_dearer_along_a_prompt_are_not_taken_for_a_fixed_cost():
     times = [each for _ in range(30) for each in read_prompt(budget, rng.randrange(3000), cpu)]
 
     assert max(times) < 5 * cpu(0, 0)
+
+
+def test_a_slow_first_step_is_not_taken_for_a_fixed_cost():
+    budget = PrefillBudget()
+    observe(budget, 60, cpu(256, 0), times=1)
+    observe(budget, 256, cpu(256, 0), times=1)
+    observe(budget, 0, cpu(0, 0))
+
+    assert max(read_prompt(budget, 1000, cpu)) < 5 * cpu(0, 0)
 
 
 @pytest.mark.parametrize("tokens", [2, 10, 60])
