@@ -1,6 +1,5 @@
 """Picks the back end that the options ask for."""
 
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +9,7 @@ from headrace.backends.clock import ClockDevice
 from headrace.backends.cpu.device import CpuDevice
 from headrace.backends.cpu.library import is_built
 from headrace.backends.cuda import gpu
+from headrace.backends.cuda.start_up import is_for_want_of_a_compiler
 from headrace.backends.device import Device
 from headrace.backends.host import usable_cores
 from headrace.backends.reference import ReferenceRunner
@@ -74,11 +74,10 @@ def open_device(
 
 @contextmanager
 def _needing_a_compiler() -> Iterator[None]:
-    """Triton builds its launchers in C, unless its cache has them, so only trying can tell."""
     try:
         yield
-    except (RuntimeError, subprocess.CalledProcessError, FileNotFoundError) as error:
-        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+    except Exception as error:
+        if not is_for_want_of_a_compiler(error):
             raise
         raise LoadError(
             f"Triton could not build its launcher ({error!s:.100}): install gcc and Python's "

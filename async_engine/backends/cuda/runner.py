@@ -2,8 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -15,12 +14,18 @@ from headrace.backends.cuda.graphs import DecodeGraphs
 from headrace.backends.cuda.ops import CudaOps, Resident
 from headrace.backends.cuda.packing import CudaPlacer
 from headrace.backends.cuda.products import Products
+from headrace.backends.cuda.start_up import (
+    DEFAULT_MAX_RUNNING,
+    DEFAULT_STEP_TOKENS,
+    chosen_dtype,
+    on_out_of_memory,
+    pool_blocks,
+)
 from headrace.backends.cuda.warm_up import warm_up_steps
 from headrace.backends.device import Landed
 from headrace.backends.state_room import state_room
 from headrace.backends.torch_memory import allocate, block_bytes, state_bytes
 from headrace.cache.block_pool import blocks_for
-from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
 from headrace.model.decoder import forward
 from headrace.model.description import Attention, Model
@@ -30,12 +35,6 @@ from headrace.sampler.rows import Masks, Samples
 from headrace.sampler.triton.sampler import TritonSampler
 from headrace.scheduling.scheduler import Capacity
 from headrace.scheduling.step import Step
-
-DEFAULT_MAX_RUNNING = 256
-DEFAULT_STEP_TOKENS = 4096
-# For the graphs, for fragmentation, and for the cuBLAS kernels that load on first use.
-HEADROOM_BYTES = 1 << 30
-HEADROOM_SHARE = 0.05
 
 
 class CudaRunner:
@@ -47,12 +46,12 @@ class CudaRunner:
         vocab_size: int,
         options: EngineOptions,
     ) -> None:
-        dtype, device = _dtype(model, options), gpu.device
+        dtype, device = chosen_dtype(model.dtype, options), gpu.device
         traits = gpu.name, str(dtype).removeprefix("torch."), options.quantization
         self.description = f"cuda ({', '.join(filter(None, traits))})"
         self._gpu, self._model = gpu, model
         self._graphs: DecodeGraphs | None = None
-        with _on_out_of_memory("the weights: use a smaller model, or free the GPU of other work"):
+        with on_out_of_memory("the weights: use a smaller model, or free the GPU of other work"):
             int8 = options.quantization == "int8"
             weights = load_weights(model, source, CudaPlacer(dtype, device), int8)
             products = Products(weights.matrices.items(), dtype, device, gpu.processors)
@@ -61,12 +60,12 @@ class CudaRunner:
         room = state_room(options, state_bytes(model), gpu.free_bytes(), DEFAULT_MAX_RUNNING)
         slots, step_tokens = room.slots, options.step_tokens or DEFAULT_STEP_TOKENS
         self.capacity = Capacity(1, slots, step_tokens, room.snapshots)
-        with _on_out_of_memory("the recurrent states: lower max_running or state_cache_bytes"):
+        with on_out_of_memory("the recurrent states: lower max_running or state_cache_bytes"):
             memory = allocate(model, self.capacity, dtype, device)
 
         attentions = {a: PagedAttention(a, dtype, gpu.processors) for a in model.parts(Attention)}
         self._tile_sizes = {attention.tile_tokens for attention in attentions.values()}
-        with _on_out_of_memory("a step: lower step_tokens, max_running or context_length"):
+        with on_out_of_memory("a step: lower step_tokens, max_running or context_length"):
             self._sampler = TritonSampler(slots, vocab_size, device, gpu.upload)
             self._tables = BlockTables(slots, model.max_positions, device, gpu.upload)
             self._resident = Resident(
@@ -91,7 +90,7 @@ class CudaRunner:
         useful, free = slots * blocks_for(model.max_positions), gpu.free_bytes()
         blocks = pool_blocks(options.kv_cache_bytes, block_bytes(model, dtype), useful, free)
         self.capacity = dataclasses.replace(self.capacity, blocks=blocks)
-        with _on_out_of_memory("the KV cache and the graphs: lower kv_cache_bytes or max_running"):
+        with on_out_of_memory("the KV cache and the graphs: lower kv_cache_bytes or max_running"):
             # With no slots, since the states have their memory already.
             memory.kv.update(allocate(model, Capacity(blocks, 0, 0), dtype, device).kv)
             self._graphs = DecodeGraphs(gpu, min(slots, step_tokens), self._launch)
@@ -127,36 +126,3 @@ class CudaRunner:
 
     def _launch(self, batch: Batch) -> None:
         forward(self._model, CudaOps(self._resident, batch))
-
-
-def pool_blocks(asked_bytes: int | None, block_bytes: int, useful: int, free: int) -> int:
-    """`useful` blocks would give every slot a full context."""
-    room = max(0, free - HEADROOM_BYTES)
-    if room < block_bytes:
-        raise LoadError(
-            "the GPU has no memory left for the KV cache: "
-            "lower step_tokens or max_running, or use a smaller model"
-        )
-    if asked_bytes is None:
-        return max(1, min(useful, int(room * (1 - HEADROOM_SHARE)) // block_bytes))
-    if not block_bytes <= asked_bytes <= room:
-        raise LoadError(
-            f"kv_cache_bytes is {asked_bytes:,}: set it between one block ({block_bytes:,}) "
-            f"and what the GPU has left ({room:,})"
-        )
-    return asked_bytes // block_bytes
-
-
-def _dtype(model: Model, options: EngineOptions) -> torch.dtype:
-    if options.dtype == "auto":
-        return torch.float16 if model.dtype == torch.float16 else torch.bfloat16
-    dtype: torch.dtype = getattr(torch, options.dtype)
-    return dtype
-
-
-@contextmanager
-def _on_out_of_memory(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise LoadError(f"the GPU has too little memory for {advice}") from error

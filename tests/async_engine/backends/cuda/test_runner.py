@@ -8,7 +8,8 @@ from triton.runtime.jit import KernelInterface
 
 from headrace import LoadError
 from headrace.backends.cuda import runner as cuda
-from headrace.backends.cuda.runner import HEADROOM_BYTES, CudaRunner, pool_blocks
+from headrace.backends.cuda.runner import CudaRunner
+from headrace.backends.cuda.start_up import HEADROOM_BYTES, pool_blocks
 from headrace.backends.state_room import StateRoom
 from headrace.options import EngineOptions
 from headrace.scheduling.step import Span, Step
