@@ -1,6 +1,7 @@
 """Paged attention. One kernel serves prefill, in tall tiles, and decode, split along the keys."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -18,23 +19,57 @@ _NO_WINDOW = 1 << 30
 _LOWEST_SCORE = tl.constexpr(-1e30)
 # Two stages each of keys and of values then fit the smallest shared memory of any Ampere card.
 _KEY_TILE_BYTES = 16 << 10
-_PROGRAMS_PER_PROCESSOR = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """What a benchmark may vary. A side of a tile that is None follows the size of a head."""
+
+    decode_keys: int | None = None
+    prefill_rows: int | None = None
+    prefill_keys: int | None = None
+    stages: int = 2
+    """The depth of the key loop's pipeline."""
+    split_keys: int = 256
+    """A decoding sequence that sees no more keys than this is never split."""
+    programs_per_processor: int = 4
+    """How many programs' worth of shares a step's decode keys are divided into."""
+
+    def __post_init__(self) -> None:
+        for name in ("decode_keys", "prefill_rows", "prefill_keys"):
+            if (side := getattr(self, name)) is not None and (side < 16 or side & (side - 1)):
+                raise ValueError(f"{name} is {side}, but must be a power of two from 16 up")
+        for name in ("stages", "split_keys", "programs_per_processor"):
+            if (count := getattr(self, name)) < 1:
+                raise ValueError(f"{name} is {count}, but must be at least 1")
+
+
+DEFAULT_TILING = Tiling()
 
 
 class PagedAttention:
     """The launches of one layer."""
 
-    def __init__(self, attention: Attention, dtype: torch.dtype, processors: int) -> None:
-        self._attention = attention
+    def __init__(
+        self,
+        attention: Attention,
+        dtype: torch.dtype,
+        processors: int,
+        tiling: Tiling = DEFAULT_TILING,
+    ) -> None:
+        self._attention, self._tiling = attention, tiling
         self._group = attention.heads // attention.cache.heads
-        self._programs = _PROGRAMS_PER_PROCESSOR * processors
+        self._programs = tiling.programs_per_processor * processors
         # No side of a tensor-core product is shorter than 16.
         self._dim_block = max(16, triton.next_power_of_2(attention.cache.head_dim))
         keys = max(16, min(64, _KEY_TILE_BYTES // (self._dim_block * dtype.itemsize)))
         rows = max(16, triton.next_power_of_2(self._group))
         # A tile's rows and keys. On sm_80, tall tiles of wide heads spill with more than 32 keys.
-        self._decode_shape = rows, keys
-        self._prefill_shape = max(rows, keys), keys if self._dim_block < 128 else min(keys, 32)
+        self._decode_shape = rows, tiling.decode_keys or keys
+        self._prefill_shape = (
+            max(rows, tiling.prefill_rows or keys),
+            tiling.prefill_keys or (keys if self._dim_block < 128 else min(keys, 32)),
+        )
         self.tile_tokens: int = self._prefill_shape[0] // self._group
         """Most tokens in a prefill tile, which has a row for each of their heads in a group."""
 
@@ -69,7 +104,7 @@ class PagedAttention:
                 rows,
                 keys,
                 self._dim_block,
-                num_stages=2,
+                num_stages=self._tiling.stages,
                 # Left to choose, the assembler spills a few registers to fit one more program.
                 # At 128, a processor holds the four programs that the splits count on.
                 maxnreg=128 if rows == 16 and dim <= 128 else 255,
@@ -81,7 +116,8 @@ class PagedAttention:
         if (tiles := batch.decode_tiles) is not None:
             # By the batch's size and not by its lengths, which a graph cannot know.
             wanted = triton.cdiv(self._programs, len(tiles) * kv_heads)
-            shape = len(tiles), heads, (splits := min(wanted, MOST_SPLITS.value))
+            useful = triton.cdiv(tables.shape[1] * PLACES_PER_BLOCK.value, self._tiling.split_keys)
+            shape = len(tiles), heads, (splits := min(wanted, useful, MOST_SPLITS.value))
             parts = projected.new_empty((*shape, dim), dtype=torch.float32)
             log_totals = parts.new_empty(shape)
             launch(tiles, splits, parts, log_totals)
@@ -126,6 +162,8 @@ def _attend(
 ) -> None:
     tile, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     first_row, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
+    if count == 0:
+        return
     start = tl.load(tokens + first_row * TOKEN_WORDS + POSITION)
     table = tables + tl.load(tokens + first_row * TOKEN_WORDS + SLOT).to(tl.int64) * table_width
     low = tl.maximum(0, start + 1 - window)
@@ -195,6 +233,8 @@ def _merge(
     dim_block: tl.constexpr,
 ) -> None:
     tile, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    if tl.load(tiles + 2 * tile + 1) == 0:
+        return
     split, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, dim_block)
     places = (tile * heads + head) * splits + split
     logs = tl.load(log_totals + places, split < splits, NOTHING)
