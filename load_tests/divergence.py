@@ -59,7 +59,7 @@ def _windows(token_ids: list[int], size: int) -> Iterator[Step]:
     for start in range(0, len(token_ids), size):
         window = tuple(token_ids[start : start + size])
         span = Span(0, 0, window, tuple(range(blocks_for(len(window)))))
-        yield Step((span,), tuple(range(len(window))), rows=())
+        yield Step.of((span,), tuple(range(len(window))), rows=())
 
 
 def _in_float32(model: Model, source: TensorSource, steps: list[Step]) -> Iterator[Tensor]:

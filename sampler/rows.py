@@ -1,8 +1,8 @@
 """What every sampler takes and gives. The kernels share these layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,41 @@ class Row(NamedTuple):
     """A prompt token to score. Nothing is drawn then, and the slot is left alone."""
     alternatives: int = NO_LOGPROBS
     ban_stop_tokens: bool = False
+
+
+SLOT, POSITION, TARGET, ALTERNATIVES, BAN_STOP_TOKENS, ROW_FIELDS = range(6)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rows(Sequence[Row]):
+    """Rows in one array, which a device can take without looking at each."""
+
+    words: Int32Array
+    """[rows, ROW_FIELDS]"""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Rows":
+        if isinstance(rows, Rows):
+            return rows
+        return cls(
+            np.array([word for row in rows for word in row], np.int32).reshape(-1, ROW_FIELDS)
+        )
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __getitem__(self, index: Any) -> Any:
+        words = self.words[index]
+        return Rows(words) if isinstance(index, slice) else Row(*words.tolist())
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(Row._make, self.words.tolist())
+
+    def with_logprobs(self) -> list[tuple[int, int]]:
+        """The index of each row that wants any, and its number of alternatives."""
+        alternatives = self.words[:, ALTERNATIVES]
+        (indexes,) = (alternatives != NO_LOGPROBS).nonzero()
+        return list(zip(indexes.tolist(), alternatives[indexes].tolist(), strict=True))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,21 +110,19 @@ class Samples:
     def from_records(cls, records: Int32Array, rows: Sequence[Row]) -> "Samples":
         floats = records.view(np.float32)
         scores = {}
-        for index, row in enumerate(rows):
-            if row.alternatives != NO_LOGPROBS:
-                ids = records[index, TOP_IDS:][: row.alternatives].tolist()
-                values = floats[index, TOP_LOGPROBS:][: row.alternatives].tolist()
-                top = [pair for pair in zip(ids, values, strict=True) if pair[0] >= 0]
-                scores[index] = Scores(
-                    float(floats[index, LOGPROB]), int(records[index, RANK]), top
-                )
+        for index, alternatives in Rows.of(rows).with_logprobs():
+            ids = records[index, TOP_IDS:][:alternatives].tolist()
+            values = floats[index, TOP_LOGPROBS:][:alternatives].tolist()
+            top = [pair for pair in zip(ids, values, strict=True) if pair[0] >= 0]
+            scores[index] = Scores(float(floats[index, LOGPROB]), int(records[index, RANK]), top)
         failed = frozenset(records[:, FAILED].nonzero()[0].tolist())
         return cls(records[:, TOKEN].tolist(), failed, scores)
 
 
 def pack_rows(rows: Sequence[Row], masks: Masks | None) -> Int32Array:
     """[rows, 6]: the fields of `Row`, then the row's place in `masks.bits` or -1."""
-    packed = np.array([word for row in rows for word in (*row, -1)], dtype=np.int32).reshape(-1, 6)
+    packed = np.empty((len(rows), ROW_FIELDS + 1), np.int32)
+    packed[:, :-1], packed[:, -1] = Rows.of(rows).words, -1
     if masks is not None:
         packed[masks.rows, -1] = range(len(masks.rows))
     return packed

@@ -171,7 +171,7 @@ class TorchOps:
         return (read * functional.silu(gates)).to(projected.dtype)
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
-        return x[list(self._step.logit_tokens)]
+        return x[self._step.logit_tokens.tolist()]
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         if not norm:

@@ -93,7 +93,7 @@ class Plan:
         self._saves.append(Save(self._tokens - following - 1, snapshot))
 
     def step(self) -> Step:
-        return Step(
+        return Step.of(
             tuple(self._spans),
             tuple(self._logit_tokens),
             tuple(self._rows),

@@ -1,10 +1,13 @@
 """The messages that pass between the scheduler, the device and the output stage."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from headrace.sampler.grammar import Constraint
-from headrace.sampler.rows import Row, Scores, SlotSetup
+from headrace.sampler.rows import Int32Array, Row, Rows, Scores, SlotSetup
 
 FED_BACK = -1
 """Stands for the token that a slot drew last, which so far only the device knows."""
@@ -23,6 +26,35 @@ class Span(NamedTuple):
     blocks: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Spans:
+    """A step's spans as columns, which a device can stage without looking at each."""
+
+    slots: Int32Array
+    starts: Int32Array
+    lengths: Int32Array
+    token_ids: Int32Array
+    """Of all spans, joined."""
+    blocks: list[tuple[int, ...]]
+    """While a slot's blocks stay the same, every step holds the very same tuple."""
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Spans":
+        extents = [(span.slot, span.start, len(span.token_ids)) for span in spans]
+        slots, starts, lengths = np.array(extents, np.int32).reshape(-1, 3).T
+        token_ids = np.array([token for span in spans for token in span.token_ids], np.int32)
+        return cls(slots, starts, lengths, token_ids, [span.blocks for span in spans])
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __iter__(self) -> Iterator[Span]:
+        token_ids, end = self.token_ids.tolist(), 0
+        columns = self.slots.tolist(), self.starts.tolist(), self.lengths.tolist(), self.blocks
+        for slot, start, length, blocks in zip(*columns, strict=True):
+            yield Span(slot, start, tuple(token_ids[end : (end := end + length)]), blocks)
+
+
 class Restore(NamedTuple):
     """The slot's span starts from this snapshot, and not from the slot's own recurrent state."""
 
@@ -38,12 +70,12 @@ class Save(NamedTuple):
     snapshot: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Step:
-    spans: tuple[Span, ...]
-    logit_tokens: tuple[int, ...]
+    spans: Spans
+    logit_tokens: Int32Array
     """The tokens whose logits are wanted, counted through all spans, in ascending order."""
-    rows: tuple[Row, ...]
+    rows: Rows
     """What to do with each of those."""
     setups: tuple[SlotSetup, ...] = ()
     constraints: tuple[Constraint, ...] = ()
@@ -53,9 +85,23 @@ class Step:
     saves: tuple[Save, ...] = ()
     """In ascending order. No two name one snapshot, and none names one that the step restores."""
 
+    @classmethod
+    def of(
+        cls,
+        spans: Sequence[Span],
+        logit_tokens: Sequence[int],
+        rows: Sequence[Row],
+        setups: Sequence[SlotSetup] = (),
+        constraints: Sequence[Constraint] = (),
+        restores: Sequence[Restore] = (),
+        saves: Sequence[Save] = (),
+    ) -> "Step":
+        columns = Spans.of(spans), np.array(logit_tokens, np.int32), Rows.of(rows)
+        return cls(*columns, tuple(setups), tuple(constraints), tuple(restores), tuple(saves))
+
     @property
     def token_count(self) -> int:
-        return sum([len(span.token_ids) for span in self.spans])
+        return len(self.spans.token_ids)
 
 
 class StepOutput(NamedTuple):

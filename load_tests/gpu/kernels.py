@@ -61,12 +61,12 @@ class KernelTimer:
             blocks = tuple(range(slot * width, (slot + 1) * width))
             # Unwritten blocks may hold NaN, and the sampler skips a row of NaN.
             tokens = tuple(range(slot, slot + cached))
-            fill = Step((Span(slot, 0, tokens, blocks),), (), (), (SlotSetup(slot, settings),))
+            fill = Step.of((Span(slot, 0, tokens, blocks),), (), (), (SlotSetup(slot, settings),))
             runner.forward(fill)
             runner.sample(fill, None)
             spans.append(Span(slot, cached, (slot,), blocks))
         slots = tuple(range(load.streams))
-        step = Step(tuple(spans), slots, tuple(Row(slot, cached + 1) for slot in slots))
+        step = Step.of(tuple(spans), slots, tuple(Row(slot, cached + 1) for slot in slots))
 
         def launch() -> None:
             runner.forward(step)

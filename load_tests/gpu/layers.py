@@ -73,5 +73,5 @@ def delta_rule_work(gpu: Gpu, sizes: LayerSizes) -> Work:
 
 
 def _decode_batch(gpu: Gpu, rows: int) -> Batch:
-    step = Step(tuple(Span(slot, 1, (0,), ()) for slot in range(rows)), (), ())
+    step = Step.of(tuple(Span(slot, 1, (0,), ()) for slot in range(rows)), (), ())
     return pack_batch(step, (), True, gpu.upload)

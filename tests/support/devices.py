@@ -98,7 +98,7 @@ def all_logits(run, sequences, chunks=(1024,), seed=0):
         if start < len(tokens)
     ):
         sizes = [len(span.token_ids) for span in spans]
-        logits = run(Step(spans, tuple(range(sum(sizes))), rows=()))
+        logits = run(Step.of(spans, tuple(range(sum(sizes))), rows=()))
         for span, piece in zip(spans, logits.split(sizes), strict=True):
             pieces[span.slot].append(piece)
             done[span.slot] += len(piece)

@@ -65,7 +65,7 @@ class OpBench:
             Span(slot, cached, (*range(new - 1), FED_BACK), tuple(free.pop() for _ in range(n)))
             for slot, (cached, new), n in zip(range(SLOTS)[::-1], stretches, needs, strict=False)
         )
-        self.step = Step(spans, (), (), restores=restores, saves=saves)
+        self.step = Step.of(spans, (), (), restores=restores, saves=saves)
         self.rows = self.step.token_count
         pieces = {m: [*self._random_pieces(m, schemes, reordered)] for m in model.parts(Matrix)}
 

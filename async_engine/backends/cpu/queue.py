@@ -5,6 +5,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -54,19 +55,17 @@ class NativeQueue:
             raise LoadError(f"could not start {threads} threads: ask for fewer")
 
     def forward(self, step: Step) -> None:
-        tokens: list[int] = []
-        blocks: list[int] = []
-        spans, restores = [], dict(step.restores)
-        for span in step.spans:
-            snapshot = restores.get(span.slot, -1)
-            spans.append((span.slot, span.start, len(span.token_ids), len(blocks), snapshot))
-            tokens += span.token_ids
-            blocks += span.blocks
+        spans = step.spans
+        counts = np.fromiter(map(len, spans.blocks), np.int32)
+        snapshots = np.full(len(spans), -1)
+        for slot, snapshot in step.restores:
+            snapshots[spans.slots == slot] = snapshot
+        columns = spans.slots, spans.starts, spans.lengths, counts.cumsum() - counts, snapshots
         self._library.headrace_forward(
             self._handle,
-            array(tokens),
-            array(spans),
-            array(blocks),
+            array(spans.token_ids),
+            array(np.transpose(columns)),
+            array(np.fromiter(chain.from_iterable(spans.blocks), np.int32)),
             array(step.logit_tokens),
             array(step.saves),
         )

@@ -1,6 +1,6 @@
 """A step's inputs as the kernels read them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
 from headrace.sampler.rows import Int32Array
 from headrace.sampler.triton.slots import Upload
-from headrace.scheduling.step import Span, Step
+from headrace.scheduling.step import Spans, Step
 
 # A token is five int32 words. The last two name a snapshot or are -1. Only a span's first restores.
 TOKEN_ID, POSITION, SLOT, RESTORE, SAVE, TOKEN_WORDS = map(tl.constexpr, range(6))
@@ -72,7 +72,7 @@ def pack_batch(
         {size: upload(prefill(size)) for size in tile_sizes if len(decode) < len(spans)},
         upload(np.array(spans, np.int32)) if is_recurrent else None,
         # One row is computed even if none is wanted, so that no launch is ever empty.
-        upload(np.array(step.logit_tokens or (0,), np.int32)),
+        upload(np.array(step.logit_tokens.tolist() or (0,), np.int32)),
     )
 
 
@@ -84,7 +84,7 @@ class BlockTables:
         self._sent: list[tuple[int, ...]] = [()] * slots
         self._upload = upload
 
-    def update(self, spans: Sequence[Span]) -> None:
+    def update(self, spans: Spans) -> None:
         places: list[int] = []
         numbers: list[int] = []
         width = self.blocks.shape[1]

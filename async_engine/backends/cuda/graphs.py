@@ -19,7 +19,7 @@ class DecodeGraphs:
         self._gpu = gpu
         self._sizes = sorted({min(size, most_rows) for size in _SIZES})
         largest = self._sizes[-1]
-        self._tokens = gpu.upload(pack_tokens(Step((), (), ()), padding=largest))
+        self._tokens = gpu.upload(pack_tokens(Step.of((), (), ()), padding=largest))
         self._tiles = gpu.upload(np.array([(row, 1) for row in range(largest)], np.int32))
         # Largest first, so that the others fit in the memory that it took.
         self._replays = {

@@ -27,7 +27,7 @@ def warm_up_steps(
     for sequences, length in (*sizes, (1, 2), (1, 1)):
         slots = range(sequences)
         yield (
-            Step(
+            Step.of(
                 tuple(Span(slot, 0, (0,) * length, (0,) * blocks_for(length)) for slot in slots),
                 tuple((slot + 1) * length - 1 for slot in slots),
                 tuple(Row(slot, length, alternatives=1) for slot in slots),

@@ -50,7 +50,7 @@ class HfRunner:
             else span
             for span in step.spans
         ]
-        self._logits = self._model.forward(spans, step.logit_tokens)
+        self._logits = self._model.forward(spans, step.logit_tokens.tolist())
 
     def sample(self, step: Step, masks: Masks | None) -> Callable[[], Landed]:
         for setup in step.setups:

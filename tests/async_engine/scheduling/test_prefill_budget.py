@@ -13,7 +13,7 @@ from tests.support.scheduler_driver import Driver, prompt_of
 def observe(budget, prefill, seconds, times=30):
     spans = [Span(0, 0, (1,), ())] * 8 + [Span(0, 0, (1,) * prefill, ())] * bool(prefill)
     for _ in range(times):
-        budget.observe(Step(tuple(spans), (), ()), seconds)
+        budget.observe(Step.of(tuple(spans), (), ()), seconds)
 
 
 def read_prompt(budget, length, seconds_of):

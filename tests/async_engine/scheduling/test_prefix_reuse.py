@@ -61,7 +61,7 @@ def test_waiting_for_a_prefix_holds_up_nobody_else():
     driver = Driver()
     for family in (0, 0, 1):
         driver.add(prompt_of(20, family), 1)
-    spans = driver.plan().spans
+    spans = list(driver.plan().spans)
     assert [span.token_ids for span in spans] == [prompt_of(20), prompt_of(20, family=1)]
 
 

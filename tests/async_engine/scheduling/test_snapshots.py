@@ -54,7 +54,7 @@ def test_no_chunk_is_cut_for_a_snapshot_and_few_are_saved(step_tokens):
     plain, recurrent = (Driver(snapshots=pool, step_tokens=step_tokens) for pool in (None, 8))
     for driver in (plain, recurrent):
         together(driver, [prompt_of(200), prompt_of(200, family=1)], max_tokens=100)
-    assert [step.spans for step in recurrent.steps] == [step.spans for step in plain.steps]
+    assert [[*step.spans] for step in recurrent.steps] == [[*step.spans] for step in plain.steps]
     assert saves(recurrent) == 2 * 3
 
 
@@ -228,7 +228,7 @@ def test_nobody_waits_for_the_snapshot_of_an_aborted_sequence():
     leaver, follower = driver.add(prompt_of(70), 3), driver.add(prompt_of(70), 3)
     driver.plan()
     driver.abort(leaver)
-    assert driver.plan().spans[0].token_ids == prompt_of(70)
+    assert next(iter(driver.plan().spans)).token_ids == prompt_of(70)
     driver.finish()
     driver.assert_as_if_alone(follower)
 

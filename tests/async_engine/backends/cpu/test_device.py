@@ -73,12 +73,12 @@ async def test_drawn_token_feeds_the_next_step_without_the_host(name):
         for slot, token in enumerate((41, 42))
     )
     rows = (Row(0, 2, alternatives=5), Row(1, 2, alternatives=5))
-    first = Step((Span(0, 0, (7, 8), (0,)), Span(1, 0, (7, 8), (1,))), (1, 3), rows, setups)
+    first = Step.of((Span(0, 0, (7, 8), (0,)), Span(1, 0, (7, 8), (1,))), (1, 3), rows, setups)
 
     async def second_scores(for_slot_0, for_slot_1):
         spans = (Span(1, 2, (for_slot_1,), (1,)), Span(0, 2, (for_slot_0,), (0,)))
         with opened(device=name) as device:
-            for step in (first, Step(spans, (0, 1), rows[::-1])):
+            for step in (first, Step.of(spans, (0, 1), rows[::-1])):
                 device.enqueue_forward(step)
                 device.enqueue_sample(step)
             assert (await device.receive()).samples.token_ids == [41, 42]

@@ -66,8 +66,8 @@ def test_any_crowd_and_thread_count(backend, alone, threads):
 @pytest.mark.parametrize("wanted", [(), (0,), (39,), (1, 2, 17, 39)], ids=str)
 def test_any_choice_of_logit_rows(backend, alone, wanted):
     with backend() as run:
-        first = run(Step((Span(0, 0, TOKENS[:40], (2, 0, 1)),), wanted, rows=()))
-        second = run(Step((Span(0, 40, TOKENS[40:41], (2, 0, 1)),), (0,), rows=()))
+        first = run(Step.of((Span(0, 0, TOKENS[:40], (2, 0, 1)),), wanted, rows=()))
+        second = run(Step.of((Span(0, 40, TOKENS[40:41], (2, 0, 1)),), (0,), rows=()))
     assert torch.equal(torch.cat((first, second)), alone[[*wanted, 40]])
 
 
@@ -76,8 +76,10 @@ def test_prefix_blocks_and_snapshots_written_by_another_sequence(backend, alone)
     first = Span(0, 0, (*TOKENS[:32], 5, 6, 7), (4, 1, 3))
     later = Span(1, 32, TOKENS[32:40], (4, 1, 0)), Span(2, 16, TOKENS[16:17], (4, 2))
     with backend() as run:
-        run(Step((other, first), (), rows=(), saves=saves))
-        reused = run(Step(later, tuple(range(9)), rows=(), restores=(Restore(1, 0), Restore(2, 1))))
+        run(Step.of((other, first), (), rows=(), saves=saves))
+        reused = run(
+            Step.of(later, tuple(range(9)), rows=(), restores=(Restore(1, 0), Restore(2, 1)))
+        )
     assert torch.equal(reused, alone[[*range(32, 40), 16]])
 
 

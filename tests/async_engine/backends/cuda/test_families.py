@@ -55,7 +55,7 @@ def check_family(folder, monkeypatch, family, plan, step_tokens, **settings):
         wanted = torch.cat([expected[slot][start:end] for slot, start, end in stretches])
         # Without the first row's logits, the last layer has to drop a row.
         rows = tuple(range(len(wanted) > len(spans), len(wanted)))
-        runner.forward(Step(spans, rows, (), restores=tuple(restores), saves=tuple(saves)))
+        runner.forward(Step.of(spans, rows, (), restores=tuple(restores), saves=tuple(saves)))
         assert row_errors(runner.logits.cpu(), wanted[list(rows)]).max() < 1e-4
 
     only_decodes = [all(end == start + 1 for _, start, end in spans) for spans, _, _ in plan]

@@ -43,7 +43,7 @@ def test_embedding_reads_the_token_that_each_slot_drew_last(dtype, scale):
 def test_rotations_hold_far_into_a_long_context(dtype):
     rope = a_rope(6, scale=1.25)
     bench = OpBench(dtype, [rope], [(0, 1)])
-    step = Step((Span(0, 131_000, (1, 2, 3), (0,)),), (), ())
+    step = Step.of((Span(0, 131_000, (1, 2, 3), (0,)),), (), ())
     ops = CudaOps(bench.resident, pack_batch(step, (), False, bench.gpu.upload))
     reference = TorchOps(bench.weights, bench.memory, step, LAST_TOKENS)
     bench.check(ops.rotations(rope), reference.rotations(rope))

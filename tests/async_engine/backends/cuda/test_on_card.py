@@ -94,7 +94,7 @@ def test_graph_gives_the_same_bits_whatever_routing_and_states_came_before(shape
         for position in range(3):
             tokens = enumerate(random_tokens(37, 1000, seed + position))
             spans = tuple(Span(slot, position, (token,), (slot,)) for slot, token in tokens)
-            runner.forward(Step(spans, tuple(range(37)), ()))
+            runner.forward(Step.of(spans, tuple(range(37)), ()))
         return runner.logits.clone()
 
     first, other, again = decode(0), decode(10), decode(0)

@@ -102,7 +102,7 @@ def test_slot_that_changes_hands_reads_its_new_blocks():
     run = logits_of(open_runner(described(**ONE_HEAD), dtype="float32"))
 
     def last_logits(slot, start, tokens, block):
-        return run(Step((Span(slot, start, tokens, (block,)),), (len(tokens) - 1,), ()))
+        return run(Step.of((Span(slot, start, tokens, (block,)),), (len(tokens) - 1,), ()))
 
     last_logits(1, 0, (5, 6), block=3)
     expected = last_logits(1, 2, (7,), block=3)
@@ -120,7 +120,7 @@ def test_llama_launches_no_kernel_that_only_other_families_need(monkeypatch):
         return bind(kernel, grid)
 
     monkeypatch.setattr(KernelInterface, "__getitem__", noting)
-    runner.forward(Step((Span(0, 0, (5,), (0,)),), (), ()))
+    runner.forward(Step.of((Span(0, 0, (5,), (0,)),), (), ()))
 
     layer = ["add_norm", "_rope_and_store", "_attend", "_merge", "add_norm", "gate"]
     assert launches == ["embed", "_make_rotations", *layer, "add_norm"]
