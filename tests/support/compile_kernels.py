@@ -49,6 +49,10 @@ class MetaGpu(HostGpu):
     def download(self, tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
+    def capture(self, launch):
+        launch()
+        return launch
+
 
 def place_without_reading(scheme_names, model, source, placer, int8):
     """Matrices take the schemes in turn. Of several, one with a few parts gets two pieces."""

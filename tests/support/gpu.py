@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from headrace.backends.cuda import gpu
+from tests.support.recording import CaptureError, Graph, without_kernels
 
 ON_CARD = torch.cuda.is_available()
 # The interpreter's bfloat16 arithmetic is not to be trusted.
@@ -30,12 +31,13 @@ class HostGpu:
     name = "interpreter"
     processors = 2
     free = 4 << 30
-    mark = Mark
+    _is_capturing = False
 
     def __init__(self, index):
         pass
 
     def upload(self, array, into=None):
+        self._not_in_a_capture("an upload")
         tensor = torch.tensor(array)
         if into is None:
             return tensor
@@ -43,17 +45,33 @@ class HostGpu:
         return into.copy_(tensor)
 
     def download(self, tensor):
+        self._not_in_a_capture("a download")
         return tensor.clone()
 
+    def mark(self):
+        self._not_in_a_capture("a mark")
+        return Mark()
+
     def capture(self, launch):
-        launch()
-        return launch
+        # A card runs the kernels here too, only to compile them. The interpreter is too slow.
+        with without_kernels():
+            launch()
+        self._is_capturing = True
+        try:
+            return Graph(launch)
+        finally:
+            self._is_capturing = False
 
     def free_bytes(self):
+        self._not_in_a_capture("a wait")
         return self.free
 
     def drop_cache(self):
         pass
+
+    def _not_in_a_capture(self, what):
+        if self._is_capturing:
+            raise CaptureError(f"{what} inside a capture")
 
 
 def open_gpu():
