@@ -11,6 +11,7 @@ host, which on a GPU would be a hidden synchronisation, raises here.
 import itertools
 import json
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -128,7 +129,18 @@ def describe(kernel):
         "tensor_cores": "mma" in kernel.asm["ptx"],
         "is_for_one_row": constants.get("row_block") == 1,
         "spills": spills(kernel),
+        "buffers": buffers(kernel),
+        "leaves_copies_in_flight": bool(re.search(r"async\.wait_group\s+[1-9]", kernel.asm["ptx"])),
     }
+
+
+def buffers(kernel):
+    """For each asynchronous copy in a loop, how many buffers in shared memory it takes turns on."""
+    code = kernel.asm["ttgir"]
+    loops = code.partition("scf.for")[2]
+    targets = re.findall(r"async_copy_global_to_local %[\w#]+, (%\w+)", loops)
+    views = dict(re.findall(r"(%\w+) = ttg.memdesc_index .*? : !ttg.memdesc<(\d+)x", loops))
+    return [int(views[target]) for target in targets]
 
 
 def spills(kernel):

@@ -10,37 +10,55 @@ from torch import Tensor
 
 from headrace.backends.cuda.batch import FUSED, PLACES_PER_BLOCK, POSITION, SLOT, TOKEN_WORDS, Batch
 from headrace.backends.cuda.row_kernels import NOTHING, softcapped
+from headrace.backends.cuda.splits import (
+    FIRST_PART,
+    HIGH,
+    IS_PART,
+    LOW,
+    MERGE_ROW,
+    MERGE_WORDS,
+    PART_COUNT,
+    SPLIT_ROW,
+    SPLIT_SLOT,
+    SPLIT_WORDS,
+    Division,
+    SplitRule,
+    divide,
+)
 from headrace.model.description import Attention
 
-MOST_SPLITS = tl.constexpr(32)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_WINDOW = 1 << 30
 # Finite, so that a row that has met no key yet makes no NaN.
 _LOWEST_SCORE = tl.constexpr(-1e30)
-# Two stages each of keys and of values then fit the smallest shared memory of any Ampere card.
+# The smallest Ampere card has 99 KiB of shared memory, of which the softmax takes a little.
+_SHARED_BYTES = 96 << 10
+# Two buffers each of keys and of values then fit there, beside the queries.
 _KEY_TILE_BYTES = 16 << 10
+# What a program of the merge holds with registers to spare.
+_MERGE_TILE_FLOATS = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """What a benchmark may vary. A side of a tile that is None follows the size of a head."""
+    """What a benchmark may vary. What is None follows the size of a head."""
 
     decode_keys: int | None = None
     prefill_rows: int | None = None
     prefill_keys: int | None = None
-    stages: int = 2
-    """The depth of the key loop's pipeline."""
+    stages: int | None = None
+    """The depth of the key loop's pipeline: 3, unless that takes too much shared memory."""
     split_keys: int = 256
     """A decoding sequence that sees no more keys than this is never split."""
     programs_per_processor: int = 4
-    """How many programs' worth of shares a step's decode keys are divided into."""
+    """A step's decode keys make this many shares for each processor. No split exceeds a share."""
 
     def __post_init__(self) -> None:
         for name in ("decode_keys", "prefill_rows", "prefill_keys"):
             if (side := getattr(self, name)) is not None and (side < 16 or side & (side - 1)):
                 raise ValueError(f"{name} is {side}, but must be a power of two from 16 up")
         for name in ("stages", "split_keys", "programs_per_processor"):
-            if (count := getattr(self, name)) < 1:
+            if (count := getattr(self, name)) is not None and count < 1:
                 raise ValueError(f"{name} is {count}, but must be at least 1")
 
 
@@ -57,34 +75,60 @@ class PagedAttention:
         processors: int,
         tiling: Tiling = DEFAULT_TILING,
     ) -> None:
-        self._attention, self._tiling = attention, tiling
+        self._attention = attention
         self._group = attention.heads // attention.cache.heads
         self._programs = tiling.programs_per_processor * processors
         # No side of a tensor-core product is shorter than 16.
         self._dim_block = max(16, triton.next_power_of_2(attention.cache.head_dim))
-        keys = max(16, min(64, _KEY_TILE_BYTES // (self._dim_block * dtype.itemsize)))
+        head_bytes = self._dim_block * dtype.itemsize
+        keys = max(16, min(64, _KEY_TILE_BYTES // head_bytes))
         rows = max(16, triton.next_power_of_2(self._group))
+        fits_two_buffers = (max(rows, keys) + 4 * keys) * head_bytes <= _SHARED_BYTES
+        self._stages = tiling.stages or (3 if fits_two_buffers else 2)
         # A tile's rows and keys. On sm_80, tall tiles of wide heads spill with more than 32 keys.
         self._decode_shape = rows, tiling.decode_keys or keys
         self._prefill_shape = (
             max(rows, tiling.prefill_rows or keys),
             tiling.prefill_keys or (keys if self._dim_block < 128 else min(keys, 32)),
         )
+        self._rule = SplitRule(
+            attention.window or _NO_WINDOW,
+            triton.cdiv(self._programs, attention.cache.heads),
+            tiling.split_keys,
+            self._decode_shape[1],
+        )
         self.tile_tokens: int = self._prefill_shape[0] // self._group
         """Most tokens in a prefill tile, which has a row for each of their heads in a group."""
 
     def __call__(
-        self, batch: Batch, tables: Tensor, projected: Tensor, kv: Tensor, sinks: Tensor | None
+        self,
+        batch: Batch,
+        tables: Tensor,
+        projected: Tensor,
+        kv: Tensor,
+        sinks: Tensor | None,
+        divisions: dict[SplitRule, Division] | None = None,
     ) -> Tensor:
-        attention, width = self._attention, projected.shape[1]
+        """In the result, rows of padding hold anything.
+
+        Layers that are given the same `divisions` divide the keys once between them. It must
+        start each forward pass empty, or a graph would lack the launch that fills it.
+        """
+        attention, rule, width = self._attention, self._rule, projected.shape[1]
         heads, kv_heads, dim = attention.heads, attention.cache.heads, attention.cache.head_dim
         attended = projected.new_empty(len(projected), heads * dim)
         gates = projected[:, -heads * dim :] if attention.gated else None
 
-        def launch(tiles: Tensor, splits: int, out: Tensor, logs: Tensor | None) -> None:
-            rows, keys = self._prefill_shape if logs is None else self._decode_shape
-            _attend[len(tiles), kv_heads, splits](
+        def attend(
+            tiles: Tensor,
+            shape: tuple[int, int],
+            split_count: Tensor | None = None,
+            parts: Tensor | None = None,
+            log_totals: Tensor | None = None,
+        ) -> None:
+            _attend[len(tiles) * kv_heads,](
                 tiles,
+                split_count,
                 batch.tokens,
                 tables,
                 tables.stride(0),
@@ -92,53 +136,69 @@ class PagedAttention:
                 *kv,
                 sinks,
                 gates,
-                out,
-                logs,
-                attention.window or _NO_WINDOW,
+                attended,
+                parts,
+                log_totals,
+                rule.window,
                 float(attention.scale),
                 float(attention.softcap),
                 width,
                 kv_heads,
                 self._group,
                 dim,
-                rows,
-                keys,
+                *shape,
                 self._dim_block,
-                num_stages=self._tiling.stages,
-                # Left to choose, the assembler spills a few registers to fit one more program.
-                # At 128, a processor holds the four programs that the splits count on.
-                maxnreg=128 if rows == 16 and dim <= 128 else 255,
+                num_stages=self._stages,
+                maxnreg=_most_registers(shape[0], dim),
                 **FUSED,
             )
 
         if batch.prefill_tiles:
-            launch(batch.prefill_tiles[self.tile_tokens], 1, attended, None)
-        if (tiles := batch.decode_tiles) is not None:
-            # By the batch's size and not by its lengths, which a graph cannot know.
-            wanted = triton.cdiv(self._programs, len(tiles) * kv_heads)
-            useful = triton.cdiv(tables.shape[1] * PLACES_PER_BLOCK.value, self._tiling.split_keys)
-            shape = len(tiles), heads, (splits := min(wanted, useful, MOST_SPLITS.value))
-            parts = projected.new_empty((*shape, dim), dtype=torch.float32)
-            log_totals = parts.new_empty(shape)
-            launch(tiles, splits, parts, log_totals)
-            _merge[len(tiles), heads](
-                tiles,
-                parts,
-                log_totals,
-                gates,
-                attended,
-                splits,
-                width,
-                dim,
-                self._dim_block,
-                **FUSED,
-            )
+            attend(batch.prefill_tiles[self.tile_tokens], self._prefill_shape)
+        if (tiles := batch.decode_tiles) is None:
+            return attended
+        longest = min(rule.window, tables.shape[1] * PLACES_PER_BLOCK.value)
+        if longest <= rule.smallest_share or rule.shares == 1:
+            attend(tiles, self._decode_shape)
+            return attended
+
+        divisions = {} if divisions is None else divisions
+        if rule not in divisions:
+            divisions[rule] = divide(rule, tiles, batch.tokens, len(tables), longest)
+        splits, split_count, merges, merge_count, most_parts = divisions[rule]
+        parts = projected.new_empty(most_parts, heads, dim, dtype=torch.float32)
+        log_totals = parts.new_empty(most_parts, heads)
+        attend(splits, self._decode_shape, split_count, parts, log_totals)
+        _merge[min(len(merges) * heads, self._programs),](
+            merges,
+            merge_count,
+            parts,
+            log_totals,
+            sinks,
+            gates,
+            attended,
+            width,
+            heads,
+            dim,
+            min(64, _MERGE_TILE_FLOATS // self._dim_block),
+            self._dim_block,
+            **FUSED,
+        )
         return attended
+
+
+def _most_registers(rows: int, dim: int) -> int:
+    """Left to choose, the assembler spills a few registers to fit one more program."""
+    if rows > 16 or dim > 128:
+        return 255
+    # A processor then holds four programs, or the three that an H100's shared memory has room for.
+    return 128 if dim <= 64 else 168
 
 
 @triton.jit
 def _attend(
-    tiles: tl.tensor,
+    tiles: tl.tensor,  # with `split_count`, a division's splits
+    split_count: tl.tensor | None,
     tokens: tl.tensor,
     tables: tl.tensor,
     table_width: tl.tensor,
@@ -147,8 +207,9 @@ def _attend(
     values: tl.tensor,
     sinks: tl.tensor | None,  # [heads]
     gates: tl.tensor | None,  # a part of `projected`
-    out: tl.tensor,  # [tokens, heads, dim], or with `log_totals` [tiles, heads, splits, dim]
-    log_totals: tl.tensor | None,  # out: [tiles, heads, splits]
+    attended: tl.tensor,  # out: [tokens, heads, dim]
+    parts: tl.tensor | None,  # out, for the splits that have siblings: [splits, heads, dim]
+    log_totals: tl.tensor | None,  # out, likewise: [splits, heads]
     window: tl.tensor,
     scale: tl.tensor,
     softcap: tl.constexpr,
@@ -160,35 +221,44 @@ def _attend(
     key_block: tl.constexpr,
     dim_block: tl.constexpr,
 ) -> None:
-    tile, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    first_row, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
-    if count == 0:
-        return
-    start = tl.load(tokens + first_row * TOKEN_WORDS + POSITION)
-    table = tables + tl.load(tokens + first_row * TOKEN_WORDS + SLOT).to(tl.int64) * table_width
-    low = tl.maximum(0, start + 1 - window)
-    share = tl.cdiv(start + count - low, tl.num_programs(2) * key_block) * key_block
-    low += split * share
-    high = tl.minimum(low + share, start + count)
+    # Programs start in order, so the tiles' order holds across the KV heads too.
+    tile, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    if split_count is None:
+        first_row, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+        if count == 0:
+            return
+        slot = tl.load(tokens + first_row * TOKEN_WORDS + SLOT)
+        start = tl.load(tokens + first_row * TOKEN_WORDS + POSITION)
+        low, high = tl.maximum(0, start + 1 - window), start + count
+    else:
+        split = tiles + tile * SPLIT_WORDS
+        first_row, slot = tl.load(split + SPLIT_ROW), tl.load(split + SPLIT_SLOT)
+        low, high = tl.load(split + LOW), tl.load(split + HIGH)
+        is_part = tl.load(split + IS_PART) != 0
+        if tile >= tl.load(split_count):
+            return
+        # The query sees every key of its split, as a token at the split's end would.
+        start, count = high - 1, 1
 
     rows, dims = tl.arange(0, row_block), tl.arange(0, dim_block)[None, :]
     offsets, heads = rows // group, kv_head * group + rows % group
-    present = (offsets < tl.where(low < high, count, 0))[:, None] & (dims < dim)
-    sources = ((first_row + offsets) * width + heads * dim)[:, None] + dims
+    token_rows = (first_row + offsets).to(tl.int64)
+    present = (offsets < count)[:, None] & (dims < dim)
+    sources = (token_rows * width + heads * dim)[:, None] + dims
     queries = tl.load(projected + sources, present, 0.0)
 
     peak = tl.full((row_block,), _LOWEST_SCORE, tl.float32)
     total = tl.zeros((row_block,), tl.float32)
-    if sinks is not None:
-        # A sink is one more key, whose value is 0. Only the first split counts it.
-        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
-        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros((row_block, dim_block), tl.float32)
+    table = tables + slot.to(tl.int64) * table_width
+    blocks = _blocks(table, low, high, key_block)
     for first_key in range(low, high, key_block):
         positions = first_key + tl.arange(0, key_block)
-        blocks = tl.load(table + positions // PLACES_PER_BLOCK, positions < high, 0)
         # Widened last, which saves registers.
-        places = blocks.to(tl.int32) * PLACES_PER_BLOCK + positions % PLACES_PER_BLOCK
+        places = blocks * PLACES_PER_BLOCK + positions % PLACES_PER_BLOCK
+        # Fetched a turn ahead. Otherwise the compiler spends a stage on this load, and keys and
+        # values are left with one buffer each.
+        blocks = _blocks(table, first_key + key_block, high, key_block)
         # Places past the end hold anything, NaN included, so they are never read.
         cached = places[:, None].to(tl.int64) * (kv_heads * dim) + (kv_head * dim + dims)
         written = (positions < high)[:, None] & (dims < dim)
@@ -207,44 +277,76 @@ def _attend(
         mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed, input_precision="ieee")
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
-    divisor = tl.where(total == 0, 1.0, total)
-    if log_totals is None:
-        targets = (first_row + offsets) * kv_heads * group + heads
-        if gates is not None:
-            mixed *= tl.sigmoid(tl.load(gates + sources, present, 0.0).to(tl.float32))
-    else:
-        targets = (tile * kv_heads * group + heads) * tl.num_programs(2) + split
-        log_total = tl.where(low < high, peak + tl.log2(divisor), NOTHING)
+    mixed /= total[:, None]
+    log_total = peak + tl.log2(total)
+    if split_count is not None and is_part:
+        targets = tile * kv_heads * group + heads
+        tl.store(parts + targets[:, None] * dim + dims, mixed, present)
         tl.store(log_totals + targets, log_total, offsets < count)
-    tl.store(out + targets[:, None] * dim + dims, mixed / divisor[:, None], present)
+        return
+    mixed = _finished(mixed, log_total[:, None], heads[:, None], sinks, gates, sources, present)
+    targets = token_rows * kv_heads * group + heads
+    tl.store(attended + targets[:, None] * dim + dims, mixed, present)
 
 
-# Triton would otherwise compile it again for one split, and for a multiple of 16.
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
+def _blocks(
+    table: tl.tensor, first_key: tl.tensor, high: tl.tensor, key_block: tl.constexpr
+) -> tl.tensor:
+    positions = first_key + tl.arange(0, key_block)
+    return tl.load(table + positions // PLACES_PER_BLOCK, positions < high, 0).to(tl.int32)
+
+
+@triton.jit
 def _merge(
-    tiles: tl.tensor,
+    merges: tl.tensor,
+    merge_count: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    sinks: tl.tensor | None,
     gates: tl.tensor | None,  # [tokens, width]
     attended: tl.tensor,  # out: [tokens, heads, dim]
-    splits: tl.tensor,
     width: tl.constexpr,
+    heads: tl.constexpr,
     dim: tl.constexpr,
+    part_block: tl.constexpr,
     dim_block: tl.constexpr,
 ) -> None:
-    tile, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    if tl.load(tiles + 2 * tile + 1) == 0:
-        return
-    split, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, dim_block)
-    places = (tile * heads + head) * splits + split
-    logs = tl.load(log_totals + places, split < splits, NOTHING)
-    written = (logs != NOTHING)[:, None] & (dims < dim)[None, :]
-    values = tl.load(parts + places[:, None] * dim + dims[None, :], written, 0.0)
-    weights = tl.exp2(logs - tl.maximum(tl.max(logs, 0), _LOWEST_SCORE))
-    # The heaviest split weighs 1, and padding has none.
-    merged = tl.sum(values * weights[:, None], 0) / tl.maximum(tl.sum(weights, 0), 1.0)
-    row = tl.load(tiles + 2 * tile).to(tl.int64)
+    """One program adds up a head's parts, in their order, so the sum does not depend on timing."""
+    dims = tl.arange(0, dim_block)
+    for job in range(tl.program_id(0), tl.load(merge_count) * heads, tl.num_programs(0)):
+        merge, head = merges + job // heads * MERGE_WORDS, job % heads
+        row, low = tl.load(merge + MERGE_ROW).to(tl.int64), tl.load(merge + FIRST_PART)
+        high = low + tl.load(merge + PART_COUNT)
+        peak, total = tl.full((), _LOWEST_SCORE, tl.float32), tl.zeros((), tl.float32)
+        mixed = tl.zeros((dim_block,), tl.float32)
+        for first_part in range(low, high, part_block):
+            part = first_part + tl.arange(0, part_block)
+            places, written = part * heads + head, (part < high)[:, None] & (dims < dim)[None, :]
+            logs = tl.load(log_totals + places, part < high, NOTHING)
+            values = tl.load(parts + places[:, None] * dim + dims[None, :], written, 0.0)
+            new_peak = tl.maximum(peak, tl.max(logs))
+            weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+            mixed = mixed * decay + tl.sum(values * weights[:, None], 0)
+            peak, total = new_peak, total * decay + tl.sum(weights)
+        sources, log_total = row * width + head * dim + dims, peak + tl.log2(total)
+        mixed = _finished(mixed / total, log_total, head, sinks, gates, sources, dims < dim)
+        tl.store(attended + (row * heads + head) * dim + dims, mixed, dims < dim)
+
+
+@triton.jit
+def _finished(
+    mixed: tl.tensor,
+    log_total: tl.tensor,  # of the softmax's denominator, to base 2
+    heads: tl.tensor,
+    sinks: tl.tensor | None,
+    gates: tl.tensor | None,
+    sources: tl.tensor,  # where in `gates`
+    present: tl.tensor,
+) -> tl.tensor:
+    if sinks is not None:
+        # A sink is one more key, whose value is 0, so it only adds to the denominator.
+        mixed /= 1 + tl.exp2(tl.load(sinks + heads) * _LOG2_E - log_total)
     if gates is not None:
-        own_gates = tl.load(gates + row * width + head * dim + dims, dims < dim, 0.0)
-        merged *= tl.sigmoid(own_gates.to(tl.float32))
-    tl.store(attended + (row * heads + head) * dim + dims, merged, dims < dim)
+        mixed *= tl.sigmoid(tl.load(gates + sources, present, 0.0).to(tl.float32))
+    return mixed

@@ -15,6 +15,7 @@ from headrace.backends.cuda.products import Products
 from headrace.backends.cuda.recurrent import convolve, read_by_delta_rule
 from headrace.backends.cuda.rope import make_rotations, rope_and_store
 from headrace.backends.cuda.row_kernels import column_tiles
+from headrace.backends.cuda.splits import Division, SplitRule
 from headrace.backends.torch_memory import Memory
 from headrace.model.description import (
     SILU,
@@ -46,10 +47,13 @@ class Resident:
 
 
 class CudaOps:
+    """For one forward pass."""
+
     def __init__(self, resident: Resident, batch: Batch) -> None:
         self._resident = resident
         self._matrices, self._vectors = resident.weights.matrices, resident.weights.vectors
         self._batch = batch
+        self._divisions: dict[SplitRule, Division] = {}
 
     def embed(self, table: Matrix, scale: float) -> Tensor:
         tokens, last_tokens = self._batch.tokens, self._resident.last_tokens
@@ -109,7 +113,8 @@ class CudaOps:
     def attention(self, projected: Tensor, attention: Attention) -> Tensor:
         tables, kv = self._resident.tables, self._resident.memory.kv[attention.cache]
         sinks = self._vectors[attention.sinks] if attention.sinks else None
-        return self._resident.attentions[attention](self._batch, tables, projected, kv, sinks)
+        attend = self._resident.attentions[attention]
+        return attend(self._batch, tables, projected, kv, sinks, self._divisions)
 
     def convolve(self, projected: Tensor, convolution: Convolution) -> Tensor:
         return convolve(self._batch, self._resident.memory, projected, convolution, self._vectors)

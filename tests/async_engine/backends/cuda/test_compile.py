@@ -14,7 +14,8 @@ from tests.support.real_shapes import FAMILY_SHAPES
 pytestmark = pytest.mark.kernels
 
 KERNELS = {
-    *("embed", "_make_rotations", "add_norm", "_rope_and_store", "_attend", "_merge"),
+    *("embed", "_make_rotations", "add_norm", "_rope_and_store"),
+    *("_divide", "_attend", "_merge"),
     *("adjust_tiles", "bound_rows", "sweep_tiles", "settle_rows", "score_tiles", "score_rows"),
 }
 EXPERTS = {"_route", "_group", "_grouped_product", "_add_picks"}
@@ -50,18 +51,22 @@ SLOW = [
 SHARED_BYTES = 99 << 10
 
 
-@pytest.fixture(scope="module", params=[*QUICK, *SLOW], ids="-".join)
-def report(request, pytestconfig):
+def compiled_by(module, arguments, pytestconfig):
     # A process of its own, since Triton settles on interpreting or compiling as it is imported.
     finished = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_kernels", *request.param],
+        [sys.executable, "-m", f"tests.support.{module}", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,
     )
     assert finished.returncode == 0, finished.stderr[-4000:]
-    report = json.loads(finished.stdout)
+    return json.loads(finished.stdout)
+
+
+@pytest.fixture(scope="module", params=[*QUICK, *SLOW], ids="-".join)
+def report(request, pytestconfig):
+    report = compiled_by("compile_kernels", request.param, pytestconfig)
     target, shape, *schemes = request.param
     assert report["target"] == int(target)
     kernels = KERNELS | FURTHER_KERNELS.get(shape, {"gate"}) | (PACKED if schemes else set())
@@ -78,6 +83,28 @@ def test_attention_and_products_of_several_rows_run_on_tensor_cores(report):
     names = "_attend", "_grouped_product", "_packed_product"
     products = [k for k in report["warmed"] if k["name"] in names and not k["is_for_one_row"]]
     assert [kernel for kernel in report["warmed"] if kernel["tensor_cores"]] == products
+
+
+def check_pipelined(kernels):
+    attends = [kernel for kernel in kernels if kernel["name"] == "_attend"]
+    assert len(attends) >= 2, "prefill and decode"
+    for kernel in attends:
+        for_keys, for_values = kernel["buffers"]
+        assert min(for_keys, for_values) >= 2
+        assert kernel["leaves_copies_in_flight"]
+
+
+def test_attention_fetches_later_keys_and_values_while_it_computes(report):
+    check_pipelined(report["warmed"])
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("target", ["80", "86", "90"])
+@pytest.mark.parametrize("dim", ["16", "32", "64", "80", "96", "128", "192", "256", "512"])
+def test_attention_is_pipelined_and_fits_at_every_size_of_head(target, dim, pytestconfig):
+    kernels = compiled_by("compile_attention", (target, dim), pytestconfig)
+    check_pipelined(kernels)
+    assert [k for k in kernels if k["spills"] or k["shared"] > SHARED_BYTES] == []
 
 
 def test_no_step_after_start_up_meets_a_compile(report):

@@ -138,18 +138,13 @@ def test_rope_follows_the_layers_description(dtype, settings):
     check_rope(dtype, an_attention(4, 2, 24, **settings))
 
 
-def attention_bench(dtype, attention, stretches, processors=2):
+def check_attention(dtype, attention, stretches, processors=2, sharpness=1):
     storing = an_attention(attention.heads, attention.cache.heads, attention.cache.head_dim)
     storing = replace(storing, cache=attention.cache)
     bench = OpBench(dtype, [storing, attention], stretches, processors)
     stored = bench.random(bench.rows, storing.input.outputs)
     bench.reference.rope_and_store(stored, bench.reference.rotations(storing.rope), storing)
     bench.resident.memory.kv[attention.cache].copy_(bench.memory.kv[attention.cache])
-    return bench
-
-
-def check_attention(dtype, attention, stretches, processors=2, sharpness=1):
-    bench = attention_bench(dtype, attention, stretches, processors)
     projected = sharpness * bench.random(bench.rows, attention.input.outputs)
     attended = bench.ops.attention(bench.send(projected), attention)
     bench.check(attended, bench.reference.attention(projected, attention))
@@ -183,21 +178,5 @@ def test_decode_split_over_a_long_context(dtype, processors, window):
     ],
 )
 def test_attention_follows_the_layers_description_also_in_split_decode(dtype, dim, settings):
-    check_attention(dtype, an_attention(4, 2, dim, **settings), [(70, 1), (1, 3)], processors=1)
-
-
-@pytest.mark.parametrize("stretches", [[(600, 1), (5, 3)], [(5, 3), (600, 1)]])
-def test_tiles_with_a_count_of_0_do_nothing(dtype, stretches):
-    attention = an_attention(2, 1, 16)
-    bench = attention_bench(dtype, attention, stretches)
-    batch = pack_batch(bench.step, [16], False, bench.gpu.upload)
-    (size,) = {paged.tile_tokens for paged in bench.resident.attentions.values()}
-    batch = batch._replace(
-        decode_tiles=torch.nn.functional.pad(batch.decode_tiles, (0, 0, 0, 3)),
-        prefill_tiles={size: torch.nn.functional.pad(batch.prefill_tiles[16], (0, 0, 0, 3))},
-    )
-    projected = bench.random(bench.rows, attention.input.outputs)
-
-    attended = CudaOps(bench.resident, batch).attention(bench.send(projected), attention)
-
-    bench.check(attended, bench.reference.attention(projected, attention))
+    stretches = [(300, 1), (20, 1), (1, 3)]
+    check_attention(dtype, an_attention(4, 2, dim, **settings), stretches, processors=1)

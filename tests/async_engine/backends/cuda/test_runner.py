@@ -122,7 +122,7 @@ def test_llama_launches_no_kernel_that_only_other_families_need(monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", noting)
     runner.forward(Step.of((Span(0, 0, (5,), (0,)),), (), ()))
 
-    layer = ["add_norm", "_rope_and_store", "_attend", "_merge", "add_norm", "gate"]
+    layer = ["add_norm", "_rope_and_store", "_divide", "_attend", "_merge", "add_norm", "gate"]
     assert launches == ["embed", "_make_rotations", *layer, "add_norm"]
 
 
