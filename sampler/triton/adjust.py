@@ -21,6 +21,9 @@ def adjust_tiles(
 ) -> None:
     index, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = rows + index * at.ROW_WORDS
+    if tl.load(row + at.TARGET) == at.PADDING:
+        return
+
     tokens = tile * TILE + tl.arange(0, TILE)
     raw = tl.load(logits + index * stride + tokens, tokens < vocab, IMPOSSIBLE).to(tl.float32)
 

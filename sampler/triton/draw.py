@@ -25,6 +25,9 @@ def bound_rows(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, chunks = rows + index * at.ROW_WORDS, padded // CHUNK
+    if tl.load(row + at.TARGET) == at.PADDING:
+        return
+
     state = state_of(states, row, padded)
     peaks += index * chunks
     highest = tl.full((BLOCK,), IMPOSSIBLE, tl.float32)
@@ -117,6 +120,9 @@ def settle_rows(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, tally = rows + index * at.ROW_WORDS, tallies + index * at.TALLY_WORDS
+    if tl.load(row + at.TARGET) == at.PADDING:
+        return
+
     bound, state = bounds + index * at.BOUND_WORDS, state_of(states, row, padded)
     peak, cutoff = tl.load(bound + at.PEAK), tl.load(bound + at.FLOOR)
     target, best = tl.load(row + at.TARGET), tl.load(tally + at.BEST)

@@ -18,7 +18,9 @@ BROKEN = tl.constexpr(float("inf"))
 
 # A row's request, as `rows.pack_rows` writes it.
 SLOT, POSITION, TARGET, ALTERNATIVES, BAN_STOP_TOKENS, MASK, ROW_WORDS = map(tl.constexpr, range(7))
-DRAW = tl.constexpr(rows.DRAW)
+DRAW, PADDING = tl.constexpr(rows.DRAW), tl.constexpr(-2)
+PADDING_ROW: tuple[int, ...] = (0, 0, PADDING.value, rows.NO_LOGPROBS, 0, -1)
+"""Fills a batch up. Its logits are not read, its record is not written, and no slot changes."""
 
 # A slot's state is int32 words: these settings, then each token's marks, then each token's bias.
 INVERSE_TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, PRESENCE, FREQUENCY = map(tl.constexpr, range(6))

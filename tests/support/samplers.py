@@ -16,13 +16,19 @@ class GpuSampler:
     def __init__(self, slots, vocab_size):
         gpu = open_gpu()
         self._device = gpu.device
-        self._sampler = TritonSampler(slots, vocab_size, gpu.device, gpu.upload)
+        # A call takes as many rows as there are slots, and some tests have a few for one slot.
+        self._most_rows = max(slots, 4)
+        with poisoned_memory():
+            self._sampler = TritonSampler(self._most_rows, vocab_size, gpu.device, gpu.upload)
         self.set_up = self._sampler.set_up
 
     def sample(self, logits, rows, masks=None):
+        if len(rows) > self._most_rows and masks is None:
+            calls = (slice(at, at + self._most_rows) for at in range(0, len(rows), self._most_rows))
+            return np.concatenate([self.sample(logits[call], rows[call]) for call in calls])
         with poisoned_memory():
             logits = logits.to(self._device).contiguous()
-            return self._sampler.sample(logits, rows, masks).cpu().numpy()
+            return self._sampler.sample(logits, rows, masks).cpu().numpy().copy()
 
 
 def masks_allowing(allowed_by_row, vocab_size):
