@@ -1,7 +1,6 @@
 """Picks the back end that the options ask for."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
@@ -13,7 +12,7 @@ from headrace.backends.cuda.start_up import is_for_want_of_a_compiler
 from headrace.backends.device import Device
 from headrace.backends.host import usable_cores
 from headrace.backends.reference import ReferenceRunner
-from headrace.backends.threaded import ThreadedDevice
+from headrace.backends.threaded import Runner, ThreadedDevice
 from headrace.errors import LoadError
 from headrace.model.checkpoint import TensorSource
 from headrace.model.description import Model
@@ -30,52 +29,68 @@ def open_device(
     kind, _, number = options.device.partition(":")
     if kind == "fake":
         return ClockDevice(vocab_size, options)
-    index = int(number or 0)
-    threads = options.threads or usable_cores()
     if isinstance(config, HfConfig):
-        # Imported late, since transformers' modelling code takes seconds to import.
-        from headrace.backends.hf.runner import HfRunner
-
-        return ThreadedDevice(lambda: HfRunner(config, vocab_size, options), threads=threads)
-    model = config, open_weights(), vocab_size, options
-    if options.quantization and kind != "cuda":
+        _refuse_options_of_our_decoder(config, options)
+    elif options.quantization and kind != "cuda":
         if kind not in ("auto", "cpu") or not is_built():
             raise LoadError(
                 "quantization needs device cpu, with its kernels built by a C++ compiler, "
                 "or device cuda"
             )
         kind = "cpu"
+    index = int(number or 0)
     obstacle = gpu.obstacle(index) if kind in ("auto", "cuda") else None
     if kind == "cuda" and obstacle:
         raise LoadError(f"device is {options.device} but {obstacle}: fix that, or use cpu")
-    if kind in ("auto", "cuda") and not obstacle:
-        # Imported late, since triton exists only on Linux.
-        from headrace.backends.cuda.runner import CudaRunner
+    has_gpu = kind in ("auto", "cuda") and not obstacle
+    threads = options.threads or usable_cores()
 
-        with _needing_a_compiler():
-            return ThreadedDevice(
-                lambda: CudaRunner(gpu.Gpu(index), *model), torch.cuda.empty_cache
-            )
-
+    # The runners are imported late, since triton exists only on Linux, and since transformers'
+    # modelling code takes seconds to import.
     device: Device
-    if kind != "reference" and is_built():
-        device = CpuDevice(*model)
+    if isinstance(config, HfConfig):
+        if kind == "cuda":
+            from headrace.backends.hf.cuda_runner import HfCudaRunner
+
+            return _on_gpu(lambda: HfCudaRunner(gpu.Gpu(index), config, vocab_size, options))
+        from headrace.backends.hf.cpu_runner import HfCpuRunner
+
+        device = ThreadedDevice(lambda: HfCpuRunner(config, vocab_size, options), threads=threads)
+        if has_gpu:
+            device.description += "; to run it on the GPU, set device to cuda"
     else:
-        device = ThreadedDevice(lambda: ReferenceRunner(*model), threads=threads)
-        if kind != "reference":
-            device.description += (
-                ", which is slow: the native kernels were not built, "
-                "so install a C++ compiler and then headrace again"
-            )
+        model = config, open_weights(), vocab_size, options
+        if has_gpu:
+            from headrace.backends.cuda.runner import CudaRunner
+
+            return _on_gpu(lambda: CudaRunner(gpu.Gpu(index), *model))
+        if kind != "reference" and is_built():
+            device = CpuDevice(*model)
+        else:
+            device = ThreadedDevice(lambda: ReferenceRunner(*model), threads=threads)
+            if kind != "reference":
+                device.description += (
+                    ", which is slow: the native kernels were not built, "
+                    "so install a C++ compiler and then headrace again"
+                )
     if obstacle and torch.cuda.device_count():
         device.description += f"; the GPU is unused because {obstacle}"
     return device
 
 
-@contextmanager
-def _needing_a_compiler() -> Iterator[None]:
+def _refuse_options_of_our_decoder(config: HfConfig, options: EngineOptions) -> None:
+    for name, value, refused in (
+        ("quantization", options.quantization, options.quantization),
+        ("load_format", options.load_format, options.load_format == "dummy"),
+    ):
+        if refused:
+            reason = f"{config.family} runs through transformers, from its weights as they are"
+            raise LoadError(f"{name} cannot be {value}: {reason}")
+
+
+def _on_gpu(make_runner: Callable[[], Runner]) -> Device:
     try:
-        yield
+        return ThreadedDevice(make_runner, torch.cuda.empty_cache)
     except Exception as error:
         if not is_for_want_of_a_compiler(error):
             raise

@@ -56,18 +56,20 @@ class Memory:
 
 
 def allocate(model: Model, capacity: Capacity, dtype: torch.dtype, device: torch.device) -> Memory:
-    places, states = capacity.blocks * BLOCK_SIZE, capacity.slots + (capacity.snapshots or 0)
+    states = capacity.slots + (capacity.snapshots or 0)
     return Memory(
-        {
-            cache: torch.empty(2, places, cache.heads, cache.head_dim, dtype=dtype, device=device)
-            for cache in model.caches
-        },
+        {cache: allocate_kv(cache, capacity.blocks, dtype, device) for cache in model.caches},
         {
             part: torch.empty(states, *part.state_shape, dtype=torch.float32, device=device)
             for part in model.recurrences
         },
         capacity.slots,
     )
+
+
+def allocate_kv(cache: KvCache, blocks: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    shape = 2, blocks * BLOCK_SIZE, cache.heads, cache.head_dim
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def block_bytes(model: Model, dtype: torch.dtype) -> int:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from headrace.errors import LoadError
@@ -29,6 +30,7 @@ class HfConfig:
                 raise ValueError("it is not a causal language model")
             text = self.whole.get_text_config()
             self.vocab_size: int = text.vocab_size
+            self.dtype: torch.dtype | None = self.whole.dtype or text.dtype
             positions = _steady_positions(text)
         except Exception as error:  # transformers' checks raise many unrelated types.
             raise self.refusal(f"transformers cannot use {path}", error) from error

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace import AsyncEngine, SamplingParams
-from headrace.backends.hf.runner import HfRunner
+from headrace.backends.hf.cpu_runner import HfCpuRunner
 from headrace.backends.reference import ReferenceRunner
 from tests.support.models import random_model, save_model
 
@@ -19,7 +19,7 @@ def hosts_threads():
         return torch.get_num_threads(), fresh.submit(torch.get_num_threads).result()
 
 
-@pytest.mark.parametrize(("family", "runner"), [("gpt2", HfRunner), ("llama", ReferenceRunner)])
+@pytest.mark.parametrize(("family", "runner"), [("gpt2", HfCpuRunner), ("llama", ReferenceRunner)])
 async def test_threads_are_honoured_and_the_host_keeps_its_own(
     tmp_path, monkeypatch, family, runner
 ):

@@ -1,6 +1,5 @@
 """Models that run through transformers' code, against the same model run by itself."""
 
-import asyncio
 import json
 import re
 
@@ -13,40 +12,10 @@ from headrace import AsyncEngine, LoadError, SamplingParams
 from headrace.model import families
 from headrace.model.hf_config import HfConfig
 from tests.support.devices import random_tokens
+from tests.support.hf_families import EXPERTS, FAMILIES, assert_greedy_as_in_transformers
 from tests.support.models import random_model, save_model
 
 pytestmark = pytest.mark.anyio
-
-EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
-SMALL_EXPERTS = EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
-# Wider than the check at load can see.
-WINDOW = {"sliding_window": 30}
-ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-PLAIN = "cohere gemma glm4 gpt2 gpt_bigcode gpt_neox granite olmo2 opt phi smollm3 stablelm"
-FAMILIES = {family: {} for family in PLAIN.split()} | {
-    "cohere2": ALTERNATING,
-    "gemma2": ALTERNATING | {"attn_logit_softcapping": 1.0},
-    "gemma3_text": ALTERNATING,
-    "granitemoe": EXPERTS,
-    "mixtral": EXPERTS | WINDOW,
-    "olmo3": ALTERNATING,
-    "olmoe": EXPERTS,
-    "phi3": WINDOW,
-    "phimoe": EXPERTS | WINDOW,
-    "qwen2_moe": SMALL_EXPERTS,
-    "qwen3_moe": SMALL_EXPERTS,
-    "starcoder2": WINDOW,
-}
-
-
-async def assert_greedy_as_in_transformers(engine, model, prompts, vocab_size):
-    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
-    for result in await asyncio.gather(*(engine.generate(prompt, params) for prompt in prompts)):
-        with torch.no_grad():
-            logits = model(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])).logits
-        best = logits[0, -6:, :vocab_size].log_softmax(1).max(1)
-        assert result.token_ids == best.indices.tolist()
-        assert [p.logprob for p in result.logprobs] == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -103,11 +72,18 @@ async def test_real_gpt2():
         assert engine.context_length == 1024
 
 
+async def test_half_type_passes_the_check_with_real_rounding_but_not_with_recurrence(tmp_path):
+    async with AsyncEngine("openai-community/gpt2", dtype="bfloat16") as engine:
+        assert "bfloat16" in engine.device
+    with pytest.raises(LoadError, match=r"logits are off .* dtype float32"):
+        await AsyncEngine(save_model(tmp_path, random_model("lfm2")), dtype="float16").__aenter__()
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
         ("lfm2", {}, "logits are off"),
-        ("bert", {}, "logits are off"),
+        ("bert", {}, "mask is not causal"),
         ("bloom", {}, "no call to the attention interface"),
         ("gpt_oss", EXPERTS, "attention sinks"),
     ],
@@ -125,9 +101,7 @@ def olmo(tmp_path):
     return save_model(tmp_path, random_model("olmo2"))
 
 
-@pytest.mark.parametrize(
-    "option", [{"device": "cuda"}, {"quantization": "int8"}, {"load_format": "dummy"}], ids=str
-)
+@pytest.mark.parametrize("option", [{"quantization": "int8"}, {"load_format": "dummy"}], ids=str)
 async def test_option_of_our_own_kernels_is_refused(olmo, option):
     with pytest.raises(LoadError, match=f"{next(iter(option))} cannot be .* olmo2 runs through"):
         await AsyncEngine(olmo, **option).__aenter__()
