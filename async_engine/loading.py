@@ -120,7 +120,7 @@ def _load(name: str, options: EngineOptions, report: Callable[[Progress], None])
     except LoadError as error:
         reason = "" if str(error) == obstacle else f"; transformers is no way out, as {error}"
         raise LoadError(obstacle + reason) from error
-    loaded.device.description += f"; the native kernels are unused because {obstacle}"
+    loaded.device.description += f"; headrace's own decoder is unused because {obstacle}"
     return loaded
 
 

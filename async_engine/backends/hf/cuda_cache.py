@@ -69,7 +69,7 @@ class CudaCache:
         sinks = None if call.sinks is None else call.sinks.float()
         attended = layer.launch(batch, tables, projected, layer.kv, sinks)
         # Some models take a view of the result.
-        return attended.unflatten(1, (-1, dim))[:, :, : call.values.shape[2]].contiguous()
+        return attended.view(len(attended), -1, dim)[:, :, : call.values.shape[2]].contiguous()
 
     def _new_layer(self, call: Call) -> _Layer:
         dtype, device = call.values.dtype, self._gpu.device

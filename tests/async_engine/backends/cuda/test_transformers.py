@@ -1,5 +1,6 @@
 """Models that run through transformers' code, on the Triton kernels."""
 
+import asyncio
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from headrace.backends.hf.cuda_runner import HfCudaRunner
 from headrace.model.hf_config import HfConfig
 from headrace.options import EngineOptions
 from tests.support.devices import all_logits, random_tokens, row_errors
-from tests.support.gpu import DTYPES, open_gpu
+from tests.support.gpu import DTYPES, ON_CARD, open_gpu
 from tests.support.hf_families import ALTERNATING, FAMILIES, assert_greedy_as_in_transformers
 from tests.support.models import TINY, random_model, save_model
 
@@ -109,20 +110,36 @@ async def test_sampled_guessed_and_constrained_tokens_are_those_of_the_cpu(tmp_p
     ]
 
     async def run(device):
-        limits = {"dtype": "float32", "max_running": 4, "step_tokens": 8}
+        limits = {"dtype": "float32", "max_running": 4, "step_tokens": 8, "threads": 1}
         async with AsyncEngine(tmp_path, device=device, speculate=True, **limits) as engine:
             results = [await engine.generate(*request) for request in requests]
+            assert engine.stats().drafted_tokens
         tokens = [choice.token_ids for result in results for choice in result.choices]
         return tokens, [entry.top[0].token_id for entry in results[-1].prompt_logprobs[1:]]
 
     assert await run("cuda") == await run("cpu")
 
 
+@pytest.mark.skipif(not ON_CARD, reason="needs a GPU")
+@pytest.mark.parametrize("family", ["gpt2", "olmo3"])
+async def test_no_step_synchronises_with_the_default_limits(tmp_path, family):
+    saved(tmp_path, family, **FAMILIES[family])
+    params = SamplingParams(max_tokens=40, ignore_eos=True, top_p=0.9, logprobs=3)
+    prompts = [random_tokens(1 + 9 * index, 300, index) for index in range(37)]
+    async with AsyncEngine(tmp_path, device="cuda") as engine:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = await asyncio.gather(*(engine.generate(prompt, params) for prompt in prompts))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert [len(result.token_ids) for result in results] == [40] * 37
+
+
 async def test_auto_stays_on_the_cpu_and_says_how_to_use_the_gpu(tmp_path):
     saved(tmp_path, "olmo2", **ONE_LAYER)
-    async with AsyncEngine(tmp_path) as engine:
+    async with AsyncEngine(tmp_path, threads=1) as engine:
         assert re.fullmatch(r"cpu \(.*\); to run it on the GPU, set device to cuda", engine.device)
-    async with AsyncEngine(tmp_path, device="cpu") as engine:
+    async with AsyncEngine(tmp_path, device="cpu", threads=1) as engine:
         assert "GPU" not in engine.device
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3TextConfig
+from transformers.models.olmo2.modeling_olmo2 import Olmo2Attention
 
 from headrace import AsyncEngine, LoadError, SamplingParams
 from headrace.model import families
@@ -99,6 +100,21 @@ async def test_architecture_that_would_be_wrong_is_refused_by_name(
 @pytest.fixture
 def olmo(tmp_path):
     return save_model(tmp_path, random_model("olmo2"))
+
+
+@pytest.mark.parametrize(
+    ("argument", "reason"),
+    [("indices", "attention takes indices"), ("attention_mask", "mask of its own")],
+)
+async def test_argument_that_attention_would_ignore_is_refused(olmo, monkeypatch, argument, reason):
+    forward = Olmo2Attention.forward
+
+    def with_argument(*arguments, **keywords):
+        return forward(*arguments, **keywords | {argument: torch.zeros(1, 1, 1, 1)})
+
+    monkeypatch.setattr(Olmo2Attention, "forward", with_argument)
+    with pytest.raises(LoadError, match=f"'olmo2' cannot be served.*{reason}"):
+        await AsyncEngine(olmo).__aenter__()
 
 
 @pytest.mark.parametrize("option", [{"quantization": "int8"}, {"load_format": "dummy"}], ids=str)
