@@ -69,6 +69,11 @@ class Ops(Protocol[Rows]):
 
 def forward(model: Model, ops: Ops[Rows]) -> Rows:
     """The logits of the tokens whose logits the step wants."""
+    return head(model, ops, layers(model, ops))
+
+
+def layers(model: Model, ops: Ops[Rows]) -> Rows:
+    """All that comes before the head."""
     residual = ops.embed(model.embedding, model.embedding_scale)
     rotations = {rope: ops.rotations(rope) for rope in model.ropes}
     layer_inputs, update = _layer_inputs(ops, model, residual), None
@@ -89,7 +94,11 @@ def forward(model: Model, ops: Ops[Rows]) -> Rows:
             ops.add(residual, update)
             ops.scale(residual, layer.scale)
             update = None
-    logits = ops.linear(ops.add_norm(residual, update, model.final_norm), model.head)
+    return ops.add_norm(residual, update, model.final_norm)
+
+
+def head(model: Model, ops: Ops[Rows], normed: Rows) -> Rows:
+    logits = ops.linear(normed, model.head)
     if model.logit_softcap:
         ops.softcap(logits, model.logit_softcap)
     return logits

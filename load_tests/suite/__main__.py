@@ -17,6 +17,7 @@ from headrace.load_tests.flags import count
 from headrace.load_tests.suite.arrival import arrival
 from headrace.load_tests.suite.bench import Bench, TableRow
 from headrace.load_tests.suite.conversation import conversation
+from headrace.load_tests.suite.cuda_host import cuda_host
 from headrace.load_tests.suite.footprint import footprint, perplexity
 from headrace.load_tests.suite.host import host
 from headrace.load_tests.suite.limits import limits
@@ -31,6 +32,7 @@ _ORDER = (
     int8,
     limits,
     host,
+    cuda_host,
     stutter,
     arrival,
     speculation,

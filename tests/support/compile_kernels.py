@@ -50,6 +50,15 @@ class MetaGpu(HostGpu):
     def download(self, tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
+    def pinned(self, *shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    def copy(self, source, target):
+        pass
+
+    def rehearse(self, launch):
+        launch()
+
     def capture(self, launch):
         launch()
         return launch

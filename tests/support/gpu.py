@@ -48,14 +48,25 @@ class HostGpu:
         self._not_in_a_capture("a download")
         return tensor.clone()
 
+    def pinned(self, *shape):
+        return torch.empty(shape, dtype=torch.int32)
+
+    def copy(self, source, target):
+        self._not_in_a_capture("a copy to or from the host")
+        assert (source.shape, source.dtype) == (target.shape, target.dtype)
+        target.copy_(source)
+
     def mark(self):
         self._not_in_a_capture("a mark")
         return Mark()
 
-    def capture(self, launch):
-        # A card runs the kernels here too, only to compile them. The interpreter is too slow.
+    def rehearse(self, launch):
+        # The interpreter has nothing to compile, and is slow.
         with without_kernels():
             launch()
+
+    def capture(self, launch):
+        self.rehearse(launch)
         self._is_capturing = True
         try:
             return Graph(launch)

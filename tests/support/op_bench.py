@@ -9,10 +9,11 @@ import torch
 
 from headrace.backends.cuda.attention import PagedAttention
 from headrace.backends.cuda.batch import BlockTables, pack_batch
-from headrace.backends.cuda.graphs import DecodeGraphs
+from headrace.backends.cuda.buckets import Bucket
 from headrace.backends.cuda.ops import CudaOps, Resident
 from headrace.backends.cuda.packing import CudaPlacer
 from headrace.backends.cuda.products import Products
+from headrace.backends.cuda.staging import Staging
 from headrace.backends.torch_memory import Memory, TorchPlacer, allocate
 from headrace.backends.torch_ops import TorchOps
 from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
@@ -28,6 +29,7 @@ from tests.support.quantized import random_quantized
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 4e-2}
 LAST_TOKENS = torch.tensor([7, 8, 9, 10, 11], dtype=torch.int32)
 SLOTS, SNAPSHOTS = len(LAST_TOKENS), 4
+FOUR_DECODES = Bucket(4, 4, only_decodes=True)
 
 
 def a_norm(width, epsilon=1e-5):
@@ -80,7 +82,7 @@ class OpBench:
         self.reference = TorchOps(self.weights, self.memory, self.step, LAST_TOKENS)
 
         tables = BlockTables(SLOTS, model.max_positions, self.gpu.device, self.gpu.upload)
-        tables.update(spans)
+        tables.update(self.step.spans)
         attentions = {a: PagedAttention(a, self.dtype, processors) for a in model.parts(Attention)}
         matrices = placed(CudaPlacer(self.dtype, self.gpu.device))
         self.resident = Resident(
@@ -94,18 +96,19 @@ class OpBench:
             head=None,
             logits=self.send(self.random(0)),
         )
-        tile_sizes = {attention.tile_tokens for attention in attentions.values()}
+        # Recurrent layers tell a step with chunks by its prefill tiles, and real models have some.
+        tile_sizes = {attention.tile_tokens for attention in attentions.values()} or {16}
+        self._tile_sizes, self._tables = tile_sizes, tables
         self.ops = CudaOps(self.resident, pack_batch(self.step, tile_sizes, True, self.gpu.upload))
 
-    def in_a_graph(self, launch):
-        """Replays `launch`, which takes the ops, for this step with padding up to four rows."""
-
-        def largest_only(batch):
-            if len(batch.tokens) == 4:
-                launch(CudaOps(self.resident, batch))
-
-        assert self.rows == len(self.step.spans) == 3
-        DecodeGraphs(self.gpu, 4, largest_only).replay(self.step)
+    def in_a_graph(self, launch, bucket=FOUR_DECODES):
+        """Replays `launch`, which takes the ops, for this step with padding up to the bucket."""
+        staging = Staging(self.gpu, bucket, self._tile_sizes, self._tables)
+        replay = self.gpu.capture(lambda: launch(CudaOps(self.resident, staging.batch(bucket))))
+        parcel = staging.new_parcel()
+        staging.fill(parcel, self.step, bucket, self.step.rows)
+        staging.send(parcel, bucket)
+        replay()
 
     def random(self, *shape):
         return torch.randn(shape, generator=self._generator).to(self.dtype)

@@ -1,12 +1,14 @@
 """A step's inputs as the kernels read them."""
 
 from collections.abc import Collection
-from itertools import accumulate
+from itertools import compress
+from operator import is_not
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.cache.block_pool import BLOCK_SIZE, blocks_for
@@ -24,6 +26,8 @@ FUSED = {"enable_fp_fusion": True}
 
 
 class Batch(NamedTuple):
+    """In a graph, the tokens end in `PADDING`, and each list of tiles in tiles of no tokens."""
+
     tokens: Tensor
     decode_tiles: Tensor | None
     """A tile is neighbouring tokens of one sequence: its first row, and how many. Here, one."""
@@ -35,42 +39,59 @@ class Batch(NamedTuple):
     """None is all of them."""
 
 
-def pack_tokens(step: Step, padding: int = 0) -> Int32Array:
-    restores = dict(step.restores)
-    words: list[int] = []
-    for slot, start, token_ids, _ in step.spans:
-        restore = restores.get(slot, -1)
-        for position, token_id in enumerate(token_ids, start):
-            words += (token_id, position, slot, restore, -1)
-    words += PADDING * padding
-    tokens = np.array(words, np.int32).reshape(-1, len(PADDING))
+def pack_tokens(step: Step) -> Int32Array:
+    spans = step.spans
+    tokens = np.full((step.token_count, len(PADDING)), -1, np.int32)
+    token_ids, positions, slots, restores, saves = tokens.T
+    token_ids[:] = spans.token_ids
+    if len(tokens) == len(spans):
+        positions[:], slots[:] = spans.starts, spans.slots
+    else:
+        positions[:] = spans.starts.repeat(spans.lengths) + _count_up_to_each(spans.lengths)
+        slots[:] = spans.slots.repeat(spans.lengths)
+    for slot, snapshot in step.restores:
+        restores[slots == slot] = snapshot
     for token, snapshot in step.saves:
-        tokens[token, SAVE.value] = snapshot
+        saves[token] = snapshot
     return tokens
+
+
+def span_tiles(spans: Spans) -> Int32Array:
+    lengths = spans.lengths
+    return np.stack((lengths.cumsum(dtype=np.int32) - lengths, lengths), axis=1)
+
+
+def decode_tiles(spans: Int32Array) -> Int32Array:
+    return spans.compress(spans[:, 1] == 1, axis=0)
+
+
+def prefill_tiles(spans: Int32Array, size: int) -> Int32Array:
+    chunks = spans[spans[:, 1] > 1]
+    counts = -(-chunks[:, 1] // size)
+    firsts, lengths = chunks.repeat(counts, axis=0).T
+    done = _count_up_to_each(counts) * size
+    # Later tiles see more keys. Starting with them shortens the tail.
+    return np.stack((firsts + done, np.minimum(size, lengths - done)), axis=1)[::-1].copy()
+
+
+def _count_up_to_each(counts: Int32Array) -> Int32Array:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    firsts = (counts.cumsum(dtype=np.int32) - counts).repeat(counts)
+    counted: Int32Array = np.arange(len(firsts), dtype=np.int32) - firsts
+    return counted
 
 
 def pack_batch(
     step: Step, tile_sizes: Collection[int], is_recurrent: bool, upload: Upload
 ) -> Batch:
-    lengths = [len(span.token_ids) for span in step.spans]
-    spans = list(zip(accumulate(lengths, initial=0), lengths, strict=False))
-    decode = [span for span in spans if span[1] == 1]
-
-    def prefill(size: int) -> Int32Array:
-        tiles = [
-            (first + done, min(size, length - done))
-            for first, length in spans
-            if length > 1
-            for done in range(0, length, size)
-        ]
-        # Later tiles see more keys. Starting with them shortens the tail.
-        return np.array(tiles[::-1], np.int32)
-
+    """With no padding, for launches outside a graph."""
+    spans = span_tiles(step.spans)
+    decode = decode_tiles(spans)
     return Batch(
         upload(pack_tokens(step)),
-        upload(np.array(decode, np.int32)) if decode else None,
-        {size: upload(prefill(size)) for size in tile_sizes if len(decode) < len(spans)},
-        upload(np.array(spans, np.int32)) if is_recurrent else None,
+        upload(decode) if len(decode) else None,
+        {n: upload(prefill_tiles(spans, n)) for n in tile_sizes if len(decode) < len(spans)},
+        upload(spans) if is_recurrent else None,
         # One row is computed even if none is wanted, so that no launch is ever empty.
         upload(np.array(step.logit_tokens.tolist() or (0,), np.int32)),
     )
@@ -80,20 +101,36 @@ class BlockTables:
     """Each slot's KV blocks, kept on the device. A step sends only what has changed."""
 
     def __init__(self, slots: int, positions: int, device: torch.device, upload: Upload) -> None:
-        self.blocks = torch.zeros(slots, blocks_for(positions), dtype=torch.int64, device=device)
+        self._width = blocks_for(positions)
+        self.spare_cell = slots * self._width
+        """No table holds it, so changes to it can pad a list of changes."""
+        self._cells = torch.zeros(self.spare_cell + 1, dtype=torch.int64, device=device)
+        self.blocks = self._cells[:-1].view(slots, self._width)
         self._sent: list[tuple[int, ...]] = [()] * slots
         self._upload = upload
 
     def update(self, spans: Spans) -> None:
-        places: list[int] = []
+        self.send(self.take_changes(spans))
+
+    def take_changes(self, spans: Spans) -> NDArray[np.int64]:
+        """[cell or block, change]. They count as sent from now on."""
+        cells: list[int] = []
         numbers: list[int] = []
-        width = self.blocks.shape[1]
-        for slot, _, _, blocks in spans:
-            if blocks is not (sent := self._sent[slot]):
-                kept = len(sent) if blocks[: len(sent)] == sent else 0
-                places += range(slot * width + kept, slot * width + len(blocks))
-                numbers += blocks[kept:]
-                self._sent[slot] = blocks
-        if places:
-            changes = self._upload(np.array([places, numbers], np.int64))
-            self.blocks.view(-1).scatter_(0, changes[0], changes[1])
+        slots = spans.slots.tolist()
+        # Only C looks at the spans whose blocks are the same.
+        is_changed = map(is_not, spans.blocks, map(self._sent.__getitem__, slots))
+        for slot, blocks in compress(zip(slots, spans.blocks, strict=True), is_changed):
+            sent, first = self._sent[slot], slot * self._width
+            kept = len(sent) if blocks[: len(sent)] == sent else 0
+            cells += range(first + kept, first + len(blocks))
+            numbers += blocks[kept:]
+            self._sent[slot] = blocks
+        return np.array([cells, numbers], np.int64)
+
+    def send(self, changes: NDArray[np.int64]) -> None:
+        if changes.size:
+            self.write(self._upload(changes))
+
+    def write(self, changes: Tensor) -> None:
+        """One launch, which a graph can hold."""
+        self._cells.scatter_(0, changes[0], changes[1])

@@ -1,5 +1,6 @@
 """Every call that needs a real GPU. The rest of the back end also runs in Triton's interpreter."""
 
+import gc
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,8 @@ class Gpu:
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
         self._graph_pool = torch.cuda.graph_pool_handle()
+        # If the collector found an earlier engine's graphs during a capture, that would end it.
+        gc.collect()
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
         """Does not wait. torch reuses a pinned buffer only once the copies that use it are done."""
@@ -52,15 +55,27 @@ class Gpu:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         return pinned.copy_(tensor, non_blocking=True)
 
+    def pinned(self, *shape: int) -> Tensor:
+        """int32 words on the host, for `copy`."""
+        return torch.empty(shape, dtype=torch.int32, pin_memory=True)
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        """To or from pinned memory, which the host must leave alone until a later mark."""
+        target.copy_(source, non_blocking=True)
+
     def mark(self) -> torch.cuda.Event:
         # Blocking, so that a thread that waits for it sleeps and does not spin.
         event = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record(self._stream)
         return event
 
+    def rehearse(self, launch: Callable[[], object]) -> None:
+        """Launch only for what that loads, compiles and allocates."""
+        launch()
+
     def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
         """A function that repeats the launches, on the same addresses, at the cost of one."""
-        launch()  # Whatever it loads or compiles must not happen inside the capture.
+        self.rehearse(launch)  # Nothing may load or compile inside the capture.
         graph = torch.cuda.CUDAGraph()
         # Thread-local, so that the application's other threads may use CUDA meanwhile.
         with torch.cuda.graph(

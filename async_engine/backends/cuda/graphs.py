@@ -1,40 +1,86 @@
-"""Decode steps as graphs, one for each of a few batch sizes. A step is padded to the next."""
+"""Every step as graphs.
 
-from bisect import bisect_left
+A step that only decodes is one graph, from the block tables to the sampler. Any other step is a
+graph of the layers, for its number of tokens, and then one of the head and the sampler, for its
+number of logit rows. Joining those two would take a graph for each pair of sizes.
+"""
+
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
+from torch import Tensor
 
-from headrace.backends.cuda.batch import Batch, pack_tokens
+from headrace.backends.cuda.batch import BlockTables
+from headrace.backends.cuda.buckets import Bucket, Buckets
 from headrace.backends.cuda.gpu import Gpu
-from headrace.scheduling.step import Step
+from headrace.backends.cuda.ops import CudaOps, Resident
+from headrace.backends.cuda.staging import Staging
+from headrace.model.decoder import head, layers
+from headrace.model.description import Model
+from headrace.sampler.triton.sampler import TritonSampler
 
-# Past the last, the work of a step hides the cost of launching it.
-_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 513, 32))
+# What the driver may keep for one layer's launches in one graph. An estimate, meant to be high.
+_BYTES_PER_LAYER = 256 << 10
 
 
-class DecodeGraphs:
-    def __init__(self, gpu: Gpu, most_rows: int, launch: Callable[[Batch], object]) -> None:
-        self._gpu = gpu
-        self._sizes = sorted({min(size, most_rows) for size in _SIZES})
-        largest = self._sizes[-1]
-        self._tokens = gpu.upload(pack_tokens(Step.of((), (), ()), padding=largest))
-        self._tiles = gpu.upload(np.array([(row, 1) for row in range(largest)], np.int32))
+class StepGraphs:
+    def __init__(
+        self,
+        gpu: Gpu,
+        model: Model,
+        buckets: Buckets,
+        resident: Resident,
+        staging: Staging,
+        tables: BlockTables,
+        sampler: TritonSampler,
+    ) -> None:
+        self._gpu, self._model, self._buckets, self._resident = gpu, model, buckets, resident
+        self._staging, self._tables, self._sampler = staging, tables, sampler
+        self._head_inputs = resident.logits.new_empty(buckets.largest.rows, model.head.inputs)
+        self._by_bucket: dict[Bucket, Callable[[], object]] = {}
+        self._heads: dict[int, Callable[[], object]] = {}
+        self.records: dict[int, Tensor] = {}
+        """Where the sampler leaves its results, by the size of the head."""
+
+    def claim_memory(self) -> int:
+        """Take what the largest step needs, and say how many more bytes `capture` will take.
+
+        This is for sizing the KV pool, whose address all graphs need. They share their working
+        memory, which a trial graph takes now and holds until its successor is captured.
+        """
+        buckets = self._buckets
+        launch = partial(self._launch, buckets.largest)
+        self._by_bucket[buckets.largest] = self._gpu.capture(launch)
+        # Each capture is rehearsed outside that memory. What this takes stays in torch's cache.
+        self._gpu.rehearse(launch)
+        graphs = len(buckets.mixed) + len(buckets.decode)
+        return graphs * len(self._model.layers) * _BYTES_PER_LAYER
+
+    def capture(self) -> None:
         # Largest first, so that the others fit in the memory that it took.
-        self._replays = {
-            size: gpu.capture(partial(launch, self._batch(size))) for size in reversed(self._sizes)
-        }
+        for bucket in reversed(self._buckets.decode + self._buckets.mixed):
+            self._by_bucket[bucket] = self._gpu.capture(partial(self._launch, bucket))
+        for bucket in reversed(self._buckets.decode):
+            launch = partial(self._launch_head, bucket, self._head_inputs[: bucket.rows])
+            self._heads[bucket.rows] = self._gpu.capture(launch)
 
-    def fits(self, step: Step) -> bool:
-        return step.token_count == len(step.spans) == len(step.logit_tokens) <= self._sizes[-1]
+    def replay(self, bucket: Bucket, logit_rows: int) -> None:
+        self._by_bucket[bucket]()
+        if logit_rows and not bucket.only_decodes:
+            self._heads[self._buckets.row_size(logit_rows)]()
 
-    def replay(self, step: Step) -> None:
-        size = self._sizes[bisect_left(self._sizes, len(step.spans))]
-        # The stream's order keeps this copy behind the step that still reads the buffer.
-        self._gpu.upload(pack_tokens(step, size - len(step.spans)), self._tokens[:size])
-        self._replays[size]()
+    def _launch(self, bucket: Bucket) -> None:
+        self._tables.write(self._staging.on_device.changes)
+        rows = layers(self._model, self._ops(bucket))
+        if bucket.only_decodes:
+            self._launch_head(bucket, rows)
+        else:
+            self._head_inputs[: bucket.rows].copy_(rows)
 
-    def _batch(self, size: int) -> Batch:
-        tiles = self._tiles[:size]
-        return Batch(self._tokens[:size], tiles, {}, spans=tiles, logit_rows=None)
+    def _launch_head(self, bucket: Bucket, rows: Tensor) -> None:
+        logits = head(self._model, self._ops(bucket), rows)
+        asked = self._staging.on_device.asked[: bucket.rows]
+        self.records[bucket.rows] = self._sampler.draw(logits, asked)
+
+    def _ops(self, bucket: Bucket) -> CudaOps:
+        return CudaOps(self._resident, self._staging.batch(bucket))

@@ -100,7 +100,7 @@ class CudaOps:
         return row_kernels.activated(gates, values[:, group * gates.shape[1] :], activation)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        # Rows are dropped only in a step without padding, so any of its tokens will do for them.
+        # Logit rows, like tokens, come before their padding and are no more, so the tokens will do.
         return mix_experts(self._batch.tokens, x, router_logits, experts, self._resident.weights)
 
     def rope_and_store(

@@ -54,8 +54,6 @@ class Products:
         # All products share it, which the stream's order makes safe.
         self._scratch = torch.empty(max(strips, default=0), dtype=dtype, device=device)
         self._programs = processors * _PROGRAMS_PER_PROCESSOR
-        self.fewest_rows = (2, _SHORT_ROWS + 1) if strips else ()
-        """Of each kernel variant that lies between those for one row and for the most."""
 
     def multiply(self, x: Tensor, pieces: Sequence[Placed], out: Tensor) -> Tensor:
         first = 0

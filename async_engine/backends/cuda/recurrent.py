@@ -27,8 +27,7 @@ def convolve(
 ) -> Tensor:
     assert batch.spans is not None
     taps, channels = convolution.taps.shape
-    only_decodes = len(batch.spans) == len(projected)
-    token_block, channel_block = _DECODE_TILE if only_decodes else _PREFILL_TILE
+    token_block, channel_block = _PREFILL_TILE if batch.prefill_tiles else _DECODE_TILE
     convolved = projected.new_empty(len(projected), channels)
     _convolve[len(batch.spans), triton.cdiv(channels, channel_block)](
         batch.spans,
@@ -120,7 +119,7 @@ def _convolve(
     channel_block: tl.constexpr,
 ) -> None:
     first_row, count, start, source, slot = _open_span(spans, tokens, first_snapshot)
-    if start < 0:
+    if count == 0:
         return
     columns = tl.program_id(1) * channel_block + tl.arange(0, channel_block)[None, :]
     inside = columns < channels
@@ -196,7 +195,7 @@ def _delta_rule(
 ) -> None:
     """The state's columns never mix, so a strip of them stays in registers for the whole span."""
     first_row, count, start, source, slot = _open_span(spans, tokens, first_snapshot)
-    if start < 0:
+    if count == 0:
         return
     key_width: tl.constexpr = key_heads * key_dim
     channels: tl.constexpr = 2 * key_width + heads * value_dim

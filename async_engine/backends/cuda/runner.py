@@ -1,19 +1,24 @@
-"""Sets the GPU up, and then turns steps into launches."""
+"""Sets the GPU up, and then turns steps into replays of graphs."""
 
 import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headrace.backends.cuda.attention import PagedAttention
-from headrace.backends.cuda.batch import Batch, BlockTables, pack_batch
+from headrace.backends.cuda.batch import BlockTables
+from headrace.backends.cuda.buckets import Buckets
 from headrace.backends.cuda.gpu import Gpu
-from headrace.backends.cuda.graphs import DecodeGraphs
-from headrace.backends.cuda.ops import CudaOps, Resident
+from headrace.backends.cuda.graphs import StepGraphs
+from headrace.backends.cuda.ops import Resident
 from headrace.backends.cuda.packing import CudaPlacer
 from headrace.backends.cuda.products import Products
+from headrace.backends.cuda.staging import Parcel, Staging
 from headrace.backends.cuda.start_up import (
     DEFAULT_MAX_RUNNING,
     DEFAULT_STEP_TOKENS,
@@ -21,20 +26,35 @@ from headrace.backends.cuda.start_up import (
     on_out_of_memory,
     pool_blocks,
 )
-from headrace.backends.cuda.warm_up import warm_up_steps
-from headrace.backends.device import Landed
+from headrace.backends.device import STEPS_IN_FLIGHT, Landed
 from headrace.backends.state_room import state_room
 from headrace.backends.torch_memory import allocate, block_bytes, state_bytes
 from headrace.cache.block_pool import blocks_for
 from headrace.model.checkpoint import TensorSource
-from headrace.model.decoder import forward
 from headrace.model.description import Attention, Model
 from headrace.model.weights import load_weights
 from headrace.options import EngineOptions
-from headrace.sampler.rows import Masks, Samples
+from headrace.sampler.rows import RECORD_WORDS, Int32Array, Masks, Row, Samples, SlotSetup
+from headrace.sampler.settings import Settings
 from headrace.sampler.triton.sampler import TritonSampler
 from headrace.scheduling.scheduler import Capacity
 from headrace.scheduling.step import Step
+
+
+class _HostBuffers(NamedTuple):
+    """The device reads and writes these late, so they serve again only once their step lands."""
+
+    parcel: Parcel
+    records: Int32Array
+    records_by_size: dict[int, Tensor]
+    """The same memory, for each size of the head."""
+
+
+class _Queued(NamedTuple):
+    logit_rows: int
+    has_drawn: bool
+    buffers: _HostBuffers
+    marks: tuple[torch.cuda.Event, torch.cuda.Event]
 
 
 class CudaRunner:
@@ -49,8 +69,7 @@ class CudaRunner:
         dtype, device = chosen_dtype(model.dtype, options), gpu.device
         traits = gpu.name, str(dtype).removeprefix("torch."), options.quantization
         self.description = f"cuda ({', '.join(filter(None, traits))})"
-        self._gpu, self._model = gpu, model
-        self._graphs: DecodeGraphs | None = None
+        self._gpu = gpu
         with on_out_of_memory("the weights: use a smaller model, or free the GPU of other work"):
             int8 = options.quantization == "int8"
             weights = load_weights(model, source, CudaPlacer(dtype, device), int8)
@@ -64,65 +83,90 @@ class CudaRunner:
             memory = allocate(model, self.capacity, dtype, device)
 
         attentions = {a: PagedAttention(a, dtype, gpu.processors) for a in model.parts(Attention)}
-        self._tile_sizes = {attention.tile_tokens for attention in attentions.values()}
+        tile_sizes = {attention.tile_tokens for attention in attentions.values()}
+        self._buckets = buckets = Buckets(self.capacity)
         with on_out_of_memory("a step: lower step_tokens, max_running or context_length"):
-            self._sampler = TritonSampler(slots, vocab_size, device, gpu.upload)
-            self._tables = BlockTables(slots, model.max_positions, device, gpu.upload)
-            self._resident = Resident(
+            self._sampler = sampler = TritonSampler(slots, vocab_size, device, gpu.upload)
+            self._logits = torch.empty(slots, model.vocab_size, dtype=dtype, device=device)
+            tables = BlockTables(slots, model.max_positions, device, gpu.upload)
+            resident = Resident(
                 weights,
                 products,
                 memory,
                 attentions,
                 {rope: gpu.upload(np.array(rope.frequencies, np.float32)) for rope in model.ropes},
-                self._tables.blocks,
-                self._sampler.last_tokens,
+                tables.blocks,
+                sampler.last_tokens,
                 model.head,
-                torch.empty(slots, model.vocab_size, dtype=dtype, device=device),
+                self._logits,
             )
-            gpu.drop_cache()
-            # What these steps take stays in torch's cache, so the pool is sized around it.
-            for step, masks in warm_up_steps(
-                self.capacity, model.max_positions, vocab_size, products.fewest_rows
-            ):
-                self.forward(step)
-                self.sample(step, masks)()
+            self._staging = staging = Staging(gpu, buckets.largest, tile_sizes, tables)
+            self._graphs = StepGraphs(gpu, model, buckets, resident, staging, tables, sampler)
+            gpu.rehearse(partial(self._sample_with_a_mask_and_logprobs, vocab_size))
+            graph_bytes = self._graphs.claim_memory()
 
-        useful, free = slots * blocks_for(model.max_positions), gpu.free_bytes()
+        useful, free = slots * blocks_for(model.max_positions), gpu.free_bytes() - graph_bytes
         blocks = pool_blocks(options.kv_cache_bytes, block_bytes(model, dtype), useful, free)
         self.capacity = dataclasses.replace(self.capacity, blocks=blocks)
         with on_out_of_memory("the KV cache and the graphs: lower kv_cache_bytes or max_running"):
             # With no slots, since the states have their memory already.
             memory.kv.update(allocate(model, Capacity(blocks, 0, 0), dtype, device).kv)
-            self._graphs = DecodeGraphs(gpu, min(slots, step_tokens), self._launch)
+            self._graphs.capture()
+        self._spare_buffers = [self._new_buffers() for _ in range(STEPS_IN_FLIGHT)]
+
+    @property
+    def logits(self) -> Tensor:
+        """Of the last step."""
+        return self._logits[: self._queued.logit_rows]
 
     def forward(self, step: Step) -> None:
-        gpu = self._gpu
-        started = gpu.mark()
-        self._tables.update(step.spans)
-        if self._graphs and self._graphs.fits(step):
-            self._graphs.replay(step)
-        else:
-            is_recurrent = bool(self._model.recurrences)
-            self._launch(pack_batch(step, self._tile_sizes, is_recurrent, gpu.upload))
-        self._forward_marks = started, gpu.mark()
-        self.logits = self._resident.logits[: len(step.logit_tokens)]
+        """Also draws the tokens, unless the step has masks or logprobs.
 
-    def sample(self, step: Step, masks: Masks | None) -> Callable[[], Landed]:
-        gpu = self._gpu
-        started = gpu.mark()
+        Every call into torch lets a busy event loop take Python's lock, so this makes few.
+        """
+        gpu, bucket, rows = self._gpu, self._buckets.holding(step), step.rows
         for setup in step.setups:
             self._sampler.set_up(setup)
-        records = gpu.download(self._sampler.sample(self.logits, step.rows, masks))
-        copied = gpu.mark()
-        busy = (self._forward_marks, (started, copied))
+        self._sampler.apply_setups()
+        draws = not (step.constraints or rows.with_logprobs())
+        buffers = self._spare_buffers.pop() if self._spare_buffers else self._new_buffers()
+        self._staging.fill(buffers.parcel, step, bucket, rows if draws else rows[:0])
+
+        started = gpu.mark()
+        self._staging.send(buffers.parcel, bucket)
+        self._graphs.replay(bucket, len(step.logit_tokens))
+        if draws and rows:
+            size = self._buckets.row_size(len(rows))
+            gpu.copy(self._graphs.records[size], buffers.records_by_size[size])
+        self._queued = _Queued(len(step.logit_tokens), draws, buffers, (started, gpu.mark()))
+
+    def sample(self, step: Step, masks: Masks | None) -> Callable[[], Landed]:
+        _, has_drawn, buffers, forward_marks = self._queued
+        gpu, busy, records = self._gpu, [forward_marks], buffers.records[: len(step.rows)]
+        if not has_drawn:
+            started = gpu.mark()
+            records = gpu.download(self._sampler.sample(self.logits, step.rows, masks)).numpy()
+            busy.append((started, gpu.mark()))
+        elif masks:
+            raise ValueError("the step has no constraints, so its tokens were drawn without masks")
 
         def land() -> Landed:
-            copied.synchronize()
+            busy[-1][1].synchronize()
             now = time.monotonic()
             seconds = sum(start.elapsed_time(end) for start, end in busy) / 1000
-            return Landed(Samples.from_records(records.numpy(), step.rows), now - seconds, now)
+            samples = Samples.from_records(records, step.rows)
+            self._spare_buffers.append(buffers)
+            return Landed(samples, now - seconds, now)
 
         return land
 
-    def _launch(self, batch: Batch) -> None:
-        forward(self._model, CudaOps(self._resident, batch))
+    def _new_buffers(self) -> _HostBuffers:
+        records = self._gpu.pinned(self._buckets.largest.rows, RECORD_WORDS)
+        by_size = {size: records[:size] for size in self._buckets.row_sizes}
+        return _HostBuffers(self._staging.new_parcel(), records.numpy(), by_size)
+
+    def _sample_with_a_mask_and_logprobs(self, vocab_size: int) -> None:
+        """That reaches every launch which is in no graph."""
+        self._sampler.set_up(SlotSetup(0, Settings()))
+        masks = Masks([0], np.full((1, -(-vocab_size // 32)), -1, np.int32))
+        self._sampler.sample(self._logits[:1], [Row(0, 1, alternatives=1)], masks)

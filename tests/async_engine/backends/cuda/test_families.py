@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from headrace.backends.cuda.graphs import DecodeGraphs
 from headrace.backends.cuda.runner import CudaRunner
 from headrace.model.families import FAMILIES
 from headrace.options import EngineOptions
@@ -26,26 +25,23 @@ SEQUENCES = [
 LONG_PLAN = [
     ([(0, 0, 7), (3, 0, 1)], [], []),
     ([(3, 1, 2), (0, 7, 31)], [], [Save(9, 1)]),
-    # A graph of four. Its padding names slot 0.
+    # A graph of four that only decodes. Its padding names slot 0.
     ([(1, 16, 17), (0, 31, 32), (3, 2, 3)], [Restore(1, 1)], [Save(1, 0)]),
     ([(2, 32, 34), (1, 17, 19), (0, 32, 33)], [Restore(2, 0)], []),
     ([(0, 33, 34)], [], []),
 ]
-# The ops' own tests have restores, saves and padding. This shows that the ops fit together.
+# The ops' own tests have restores and saves. This shows that the ops fit together.
 SHORT_PLAN = [([(0, 0, 4), (3, 0, 1)], [], []), ([(0, 4, 5)], [], [])]
 
 
-def check_family(folder, monkeypatch, family, plan, step_tokens, **settings):
+def check_family(folder, family, plan, step_tokens, **settings):
     model = random_model(family, **settings)
     model.set_attn_implementation("eager")
     model.save_pretrained(folder)
     with torch.no_grad():
         expected = [model(torch.tensor([tokens])).logits[0] for tokens, _ in SEQUENCES]
-    # The graphs follow `step_tokens`, and so does the warm-up, which is slow in the interpreter.
     options = EngineOptions(dtype="float32", max_running=25, step_tokens=step_tokens)
     runner = CudaRunner(open_gpu(), *read_model(folder), TINY["vocab_size"], options)
-    replay, replayed = DecodeGraphs.replay, []
-    monkeypatch.setattr(DecodeGraphs, "replay", lambda *args: replayed.append(replay(*args)))
 
     for stretches, restores, saves in plan:
         spans = tuple(
@@ -58,9 +54,6 @@ def check_family(folder, monkeypatch, family, plan, step_tokens, **settings):
         runner.forward(Step.of(spans, rows, (), restores=tuple(restores), saves=tuple(saves)))
         assert row_errors(runner.logits.cpu(), wanted[list(rows)]).max() < 1e-4
 
-    only_decodes = [all(end == start + 1 for _, start, end in spans) for spans, _, _ in plan]
-    assert len(replayed) == sum(only_decodes)
-
 
 @pytest.mark.parametrize(
     ("family", "settings"),
@@ -70,11 +63,11 @@ def check_family(folder, monkeypatch, family, plan, step_tokens, **settings):
         ("lfm2", {}),
     ],
 )
-def test_a_few_tokens_of_families_that_use_every_op(tmp_path, monkeypatch, family, settings):
-    check_family(tmp_path, monkeypatch, family, SHORT_PLAN, 1, **settings)
+def test_a_few_tokens_of_families_that_use_every_op(tmp_path, family, settings):
+    check_family(tmp_path, family, SHORT_PLAN, 6, **settings)
 
 
 @pytest.mark.families
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family_in_chunks_from_snapshots_and_in_padded_graphs(tmp_path, monkeypatch, family):
-    check_family(tmp_path, monkeypatch, family, LONG_PLAN, 4)
+def test_family_in_chunks_from_snapshots_and_in_padded_graphs(tmp_path, family):
+    check_family(tmp_path, family, LONG_PLAN, 27)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from headrace.backends.cuda.buckets import Bucket
 from headrace.model.description import Convolution, DeltaRule
 from headrace.model.stored import Vector
 from headrace.scheduling.step import Restore, Save
@@ -70,21 +71,26 @@ def test_delta_rule(dtype, sizes):
     bench.check_memory()
 
 
-def test_graph_restores_and_saves_and_its_padding_touches_no_state(dtype):
+@pytest.mark.parametrize(
+    ("step", "bucket"),
+    [(DECODE, Bucket(4, 4, True)), (PREFILL, Bucket(8, 5, False))],
+    ids=["decode", "chunks"],
+)
+def test_graph_restores_and_saves_and_its_padding_touches_no_state(dtype, step, bucket):
     rule = a_delta_rule(1, 6, 1, 5)
-    bench = OpBench(dtype, [rule], **DECODE)
+    bench = OpBench(dtype, [rule], **step)
     # Padding names slot 0, which is another sequence's.
     for memory in (bench.memory, bench.resident.memory):
         for states in memory.states.values():
             states[0] = 3
-    projected = bench.random(4, rule.input.outputs)
+    projected = bench.random(bucket.tokens, rule.input.outputs)
     on_device = bench.send(projected)
-    result = on_device.new_empty(4, rule.output.inputs)
+    result = on_device.new_empty(bucket.tokens, rule.output.inputs)
 
     def mix(ops, rows):
         return ops.delta_rule(ops.convolve(rows, rule.convolution), rows, rule)
 
-    bench.in_a_graph(lambda ops: result.copy_(mix(ops, on_device)))
+    bench.in_a_graph(lambda ops: result.copy_(mix(ops, on_device)), bucket)
 
-    bench.check(result[:3], mix(bench.reference, projected[:3]))
+    bench.check(result[: bench.rows], mix(bench.reference, projected[: bench.rows]))
     bench.check_memory()

@@ -1,12 +1,12 @@
-"""Whole steps, through graphs and without, and how start-up deals out memory."""
+"""Whole steps, through graphs of both kinds, and how start-up deals out memory."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from triton.runtime.jit import KernelInterface
 
 from headrace import LoadError
+from headrace.backends.cuda import buckets
 from headrace.backends.cuda import runner as cuda
 from headrace.backends.cuda.runner import CudaRunner
 from headrace.backends.cuda.start_up import HEADROOM_BYTES, pool_blocks
@@ -21,8 +21,9 @@ from tests.support.devices import (
     random_tokens,
     row_errors,
 )
-from tests.support.gpu import DTYPES, open_gpu
+from tests.support.gpu import DTYPES, HostGpu, open_gpu
 from tests.support.quantized import SCHEMES, QuantizedTensors
+from tests.support.recording import Graph
 
 pytestmark = pytest.mark.kernels
 
@@ -43,8 +44,15 @@ def logits_of(runner):
     return run
 
 
+@pytest.fixture
+def no_drafts(monkeypatch):
+    """Short chunks whose logits are all wanted would otherwise pass for drafts."""
+    monkeypatch.setattr(buckets, "MOST_DRAFTED", 0)
+
+
+@pytest.mark.usefixtures("no_drafts")
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_logits_match_the_reference_as_graphs_and_launches_take_turns(dtype):
+def test_logits_match_the_reference_as_decode_and_chunks_take_turns(dtype):
     config = described(
         "qwen3",
         num_attention_heads=2,
@@ -60,7 +68,7 @@ def test_logits_match_the_reference_as_graphs_and_launches_take_turns(dtype):
     config = replace(config, layers=tuple(layers))
     # Three streams are padded to a graph of four. Padding must leave slot 0's blocks alone.
     sequences = [random_tokens(length, 101, length) for length in (19, 8, 6)]
-    runner = open_runner(config, dtype=dtype, max_running=6)
+    runner = open_runner(config, dtype=dtype, max_running=6, step_tokens=6)
 
     actual = all_logits(logits_of(runner), sequences, chunks=(1, 1, 1, 2))
 
@@ -71,7 +79,7 @@ def test_logits_match_the_reference_as_graphs_and_launches_take_turns(dtype):
 
 def check_quantized(config, source):
     sequences = [random_tokens(length, 101, length) for length in (5, 3)]
-    runner = open_runner(config, source, dtype="float32", max_running=8, step_tokens=1)
+    runner = open_runner(config, source, dtype="float32", max_running=6, step_tokens=6)
 
     actual = all_logits(logits_of(runner), sequences, chunks=(1, 3))
 
@@ -80,6 +88,7 @@ def check_quantized(config, source):
     assert row_errors(torch.cat(actual), torch.cat(expected)).max() < TOLERANCE["float32"]
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_quantized_model_matches_the_reference():
     config = described(
         "qwen2", num_hidden_layers=1, vocab_size=101, tie_word_embeddings=True, **ONE_HEAD
@@ -89,6 +98,7 @@ def test_quantized_model_matches_the_reference():
 
 @pytest.mark.families
 @pytest.mark.quantized
+@pytest.mark.usefixtures("no_drafts")
 @pytest.mark.parametrize("reordered", [False, True])
 @pytest.mark.parametrize(
     "family", ["llama", "mixtral", "gpt_oss", "gemma4_text", "qwen3_5_moe_text"]
@@ -96,6 +106,16 @@ def test_quantized_model_matches_the_reference():
 def test_family_with_every_scheme_matches_the_reference(family, reordered):
     source = QuantizedTensors(*SCHEMES.values(), None, reordered=reordered)
     check_quantized(described(family), source)
+
+
+def test_drafts_that_attend_one_by_one_match_the_reference():
+    config, sequences = described(**ONE_HEAD), [(5, 6, 7, 8), (9,)]
+
+    actual = all_logits(logits_of(open_runner(config, dtype="float32")), sequences, chunks=(2,))
+
+    with open_backend("reference", config, RandomTensors()) as reference:
+        expected = all_logits(reference, sequences)
+    assert row_errors(torch.cat(actual), torch.cat(expected)).max() < TOLERANCE["float32"]
 
 
 def test_slot_that_changes_hands_reads_its_new_blocks():
@@ -112,15 +132,11 @@ def test_slot_that_changes_hands_reads_its_new_blocks():
 
 
 def test_llama_launches_no_kernel_that_only_other_families_need(monkeypatch):
-    runner = open_runner(described(num_hidden_layers=1, **ONE_HEAD), max_running=1, dtype="float32")
-    launches, bind = [], KernelInterface.__getitem__
-
-    def noting(kernel, grid):
-        launches.append(kernel.fn.__name__)
-        return bind(kernel, grid)
-
-    monkeypatch.setattr(KernelInterface, "__getitem__", noting)
-    runner.forward(Step.of((Span(0, 0, (5,), (0,)),), (), ()))
+    config, gpu, graphs = described(num_hidden_layers=1, **ONE_HEAD), HostGpu(0), []
+    monkeypatch.setattr(gpu, "capture", lambda launch: graphs.append(Graph(launch)))
+    CudaRunner(gpu, config, RandomTensors(), 101, EngineOptions(max_running=1, step_tokens=1))
+    *_, decode, head = graphs
+    launches = decode.kernels[: -len(head.kernels)]
 
     layer = ["add_norm", "_rope_and_store", "_divide", "_attend", "_merge", "add_norm", "gate"]
     assert launches == ["embed", "_make_rotations", *layer, "add_norm"]
@@ -167,14 +183,14 @@ def test_pool_that_cannot_be_had_says_what_to_change(asked, free, advice):
     [
         ("load_weights", "smaller model"),
         ("allocate", "recurrent states: lower max_running"),
-        ("forward", "lower step_tokens"),
-        ("DecodeGraphs", "lower kv_cache_bytes"),
+        ("StepGraphs.claim_memory", "lower step_tokens"),
+        ("StepGraphs.capture", "lower kv_cache_bytes"),
     ],
 )
 def test_running_out_of_memory_at_start_up_says_what_to_lower(monkeypatch, allocator, advice):
     def run_out(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(cuda, allocator, run_out)
+    monkeypatch.setattr(f"{cuda.__name__}.{allocator}", run_out)
     with pytest.raises(LoadError, match=advice):
         open_runner(described(num_hidden_layers=1, **ONE_HEAD), dtype="float32", max_running=1)
