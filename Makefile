@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PORT ?= 8000
 WHEELS ?= wheels
 WHEELS_PYTHON ?= 3.12
+OUT ?= build/gpu-report
+MINUTES ?= 9
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --constraint constraints.txt
@@ -11,12 +13,17 @@ NATIVE := $(wildcard async_engine/backends/cpu/native/* sampler/native/*)
 # The suite is the same everywhere: a GPU is left to test-gpu.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
 GPU_SITE := build/gpu-site
-GPU_PYTHON := PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON)
-GPU_TESTS := tests/sampler tests/async_engine/backends/cuda tests/load_tests/test_gpu_benchmark.py
+# With no shell between, a signal to make reaches Python.
+GPU_PYTHON := exec env PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON)
+GPU_TESTS := -m kernels --ignore-glob '*/test_compile*.py' \
+	tests/sampler tests/async_engine/backends/cuda tests/load_tests/test_gpu_benchmark.py
+GPU_ROWS := $(GPU_PYTHON) -m headrace.load_tests.gpu $(if $(REHEARSE),--rehearse) --rows $(ROWS)
+# The report's minutes include the installation.
+STARTED := $(shell date +%s)
 CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))
 
 .PHONY: serve test test-kernels test-families test-native test-clients test-browser
-.PHONY: bench lint check-wheel install test-gpu bench-gpu gpu-site wheels
+.PHONY: bench lint check-wheel install test-gpu bench-gpu gpu-report gpu-site wheels
 
 serve: .venv/installed
 	$(BIN)/headrace serve $(MODEL) --port $(PORT) $(ARGS)
@@ -50,20 +57,23 @@ build/clients/%/installed: tests/clients/requirements/%.txt constraints.txt | $(
 	$(@D)/bin/pip install --constraint constraints.txt --requirement $<
 	touch $@
 
-# These two use the machine's own Python and no network. REHEARSE=1 lets the first do without a GPU.
+# These three use the machine's own Python and no network. With REHEARSE=1 they need no GPU.
 test-gpu: gpu-site
 	$(if $(REHEARSE),,$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')")
-	$(GPU_PYTHON) -m pytest -m kernels --ignore-glob '*/test_compile.py' $(GPU_TESTS) $(ARGS)
+	$(GPU_PYTHON) -m pytest $(GPU_TESTS) $(ARGS)
 
 bench-gpu: gpu-site
-	$(GPU_PYTHON) -m headrace.load_tests.gpu
+	$(GPU_ROWS)
+
+gpu-report: gpu-site
+	$(GPU_ROWS) --report "$(OUT)" --minutes $(MINUTES) --since $(STARTED) --pytest $(GPU_TESTS) $(ARGS)
 
 gpu-site:
 	$(PYTHON) .ci/offline_install.py $(GPU_SITE) $(WHEELS)
 
 wheels: | $(BIN)/pip
 	$(BIN)/pip download --dest $(WHEELS) --python-version $(WHEELS_PYTHON) --only-binary :all: \
-		gguf llguidance msgspec prometheus-client structlog psutil
+		gguf llguidance msgspec prometheus-client structlog psutil pytest-timeout pytest-xdist
 
 # mypy does not follow the folder-to-package mapping, so it reads a tree of links.
 lint: .venv/installed-dev

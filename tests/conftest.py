@@ -1,12 +1,11 @@
-import os
-
 import pytest
 import torch
 from hypothesis import settings
 
-# Triton reads this when it is first imported, which transformers may do.
+from tests.support.interpreter import use_interpreter
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    use_interpreter()
 
 from tests.support import SMOLLM
 from tests.support.models import random_model, save_model

@@ -12,7 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from headrace import AsyncEngine, SamplingParams
+from headrace.model.checkpoint import TensorSource
 from headrace.model.config import read_config
+from headrace.model.description import Experts, Model
+from headrace.model.pieces import MatrixReader
 from headrace.model.stored import Matrix
 
 SHAPES = Path(__file__).parent.parent / "shapes"
@@ -25,6 +28,10 @@ class ServingLoad:
     streams: int
     prompt_tokens: int
     output_tokens: int
+
+    @property
+    def mean_context(self) -> int:
+        return self.prompt_tokens + self.output_tokens // 2
 
     def prompts(self, seed: int) -> list[list[int]]:
         rng, token_ids = random.Random(seed), range(read_config(self.model).vocab_size)
@@ -99,7 +106,13 @@ def peer_has_flash_attention() -> bool:
     return any(check(kernels_fallback_ok=True) for check in checks)
 
 
-def bytes_read_by_a_step(model: Path) -> int:
-    """Of a dense model: all matrices in a two-byte type, but for the embedding, and no KV."""
-    described = read_config(model)
-    return 2 * (sum(matrix.size for matrix in described.parts(Matrix)) - described.embedding.size)
+def bytes_read_by_a_step(model: Model, source: TensorSource) -> int:
+    """For one token: all matrices but the embedding, of experts the chosen, and no KV or state."""
+    shares: dict[Matrix, float] = {model.embedding: 0}
+    for experts in model.parts(Experts):
+        shares[experts.gate_up] = shares[experts.down] = experts.chosen / experts.down.experts
+    return sum(
+        round(piece.size_in_bytes(plain_bytes=2) * shares.get(matrix, 1))
+        for matrix in model.parts(Matrix)
+        for piece in MatrixReader(matrix, source, int8=False).pieces
+    )

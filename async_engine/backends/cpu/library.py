@@ -91,7 +91,7 @@ def library() -> ctypes.CDLL:
 
 
 def supports(instruction_set: str) -> bool:
-    return bool(library().headrace_supports(instruction_set.encode()))
+    return is_built() and bool(library().headrace_supports(instruction_set.encode()))
 
 
 def best_instruction_set() -> str:

@@ -6,10 +6,12 @@ import re
 import pytest
 
 from headrace import AsyncEngine, LoadError, SamplingParams
+from headrace.backends.cpu.library import is_built
 from headrace.backends.cuda import gpu
 from tests.support.models import random_model, save_model
 
 pytestmark = [pytest.mark.kernels, pytest.mark.anyio]
+with_cpu_kernels = pytest.mark.skipif(not is_built(), reason="`make test-gpu` builds none")
 
 SHARED = list(range(10, 27))
 REQUESTS = [
@@ -48,6 +50,7 @@ async def test_engine_picks_cuda_and_matches_the_reference(model, overlap):
     assert [p.top[0].token_id for p in got] == [p.top[0].token_id for p in wanted]
 
 
+@with_cpu_kernels
 async def test_int8_runs_on_the_gpu_only_if_that_is_named(model):
     async def run(**options):
         limits = {"dtype": "float32", "max_running": 1, "step_tokens": 1}
@@ -66,6 +69,7 @@ async def test_int8_runs_on_the_gpu_only_if_that_is_named(model):
         assert engine.device.startswith("cpu (")
 
 
+@with_cpu_kernels
 async def test_device_cpu_overrides_the_gpu(model):
     async with AsyncEngine(model, device="cpu") as engine:
         assert engine.device.startswith("cpu (")
