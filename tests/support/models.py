@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GptOssConfig
 
 from tests.support.tokenizers import save_tokenizer, sentencepiece_backend
 
@@ -100,6 +100,23 @@ FAMILY_SETTINGS = {
         "norm_eps": 0.1,
     },
 }
+
+
+def _heed_swiglu_limit():
+    """transformers 5.17 clamps at 7 whatever the config says, and tiny models never get there."""
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+    build = GptOssExperts.__init__
+
+    def build_and_heed(experts, config):
+        build(experts, config)
+        experts.limit = getattr(config, "swiglu_limit", experts.limit)
+
+    GptOssExperts.__init__ = build_and_heed
+
+
+if not hasattr(GptOssConfig, "swiglu_limit"):
+    _heed_swiglu_limit()
 
 
 def tiny_settings(family):

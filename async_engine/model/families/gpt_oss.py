@@ -20,13 +20,14 @@ def _experts(parts: Parts, index: int) -> Experts:
     config, at = parts.config, f"model.layers.{index}.mlp"
     count, chosen = config.num_local_experts, config.num_experts_per_tok
     plain = parts.experts(f"{at}.experts", f"{at}.router", count, chosen, config.intermediate_size)
-    slope = getattr(config, "swiglu_alpha", 1.702)
+    # The config class of transformers 5.17 has no defaults for these.
+    slope, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
     return replace(
         plain,
         router=replace(plain.router, bias=(Stored(f"{at}.router.bias", (count,)),)),
         gate_up=_transposed(plain.gate_up, f"{at}.experts.gate_up_proj"),
         down=_transposed(plain.down, f"{at}.experts.down_proj"),
-        activation=Activation(slope, limit=config.swiglu_limit, value_offset=1.0),
+        activation=Activation(slope, limit=limit, value_offset=1.0),
     )
 
 

@@ -213,3 +213,9 @@ def test_feature_that_is_not_implemented_is_refused_by_name(read, settings, name
 )
 def test_impossible_value_is_refused_by_name(read, settings, named):
     assert named in refusal(read, **settings)
+
+
+def test_gpt_oss_clamps_at_seven_if_its_config_names_no_limit(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_oss"}))
+
+    assert read_config(tmp_path).layers[0].experts.activation.limit == 7
