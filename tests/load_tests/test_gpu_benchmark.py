@@ -47,7 +47,7 @@ FIGURES = {
     "peer": [3],
     "tiles": [2] * 6,
 }
-QUICK_ROWS = "steps", "sampler", "products", "layers", "tiles"
+QUICK_ROWS = "long-context", "sampler", "products", "layers", "tiles"
 
 
 @pytest.fixture(scope="module")

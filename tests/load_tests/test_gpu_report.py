@@ -1,6 +1,7 @@
 """How the GPU report keeps its time and its results. Its rows here are small scripts."""
 
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -221,10 +222,14 @@ def test_the_tests_that_the_plugin_names_exist():
         *ROOT.glob("tests/async_engine/backends/cuda/*.py"),
         *Path(__file__).parent.glob("*.py"),
     ]
-    text = "".join(path.name + path.read_text() for path in paths)
+    ids = [
+        f"{path.name}::{name}[8b]"
+        for path in paths
+        for name in re.findall(r"def (test_\w+)", path.read_text())
+    ]
 
-    for name in (*card_run.NEED_THE_WHOLE_CARD, *card_run.COMPILE_FOR_THE_BENCHMARK):
-        assert name.partition("[")[0] in text
+    for pattern in (*card_run.NEED_THE_WHOLE_CARD, *card_run.COMPILE_FOR_THE_BENCHMARK):
+        assert any(re.search(pattern, each) for each in ids), pattern
 
 
 @pytest.mark.families

@@ -6,6 +6,7 @@ So results are written as they come, and every test function gets a turn early.
 import gc
 import importlib.util
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -13,10 +14,11 @@ import pytest
 
 from headrace.load_tests.gpu.findings import Finding, write_findings
 
+# Patterns of test ids. These measure the card's free memory, or take much of it.
 NEED_THE_WHOLE_CARD = (
-    "test_closing_gives_the_memory_back",
-    "test_large_tensors.py",
-    "test_no_step_synchronises[8b",
+    r"test_on_card\.py::\w*memory",
+    r"test_large_tensors\.py",
+    r"test_no_step_synchronises\[8b",
 )
 COMPILE_FOR_THE_BENCHMARK = ("test_the_benchmarks_kernels_run_at_their_real_widths",)
 _REHEARSED_TESTS = 6
@@ -135,8 +137,8 @@ class Tally:
         write_findings(self._folder, findings)
 
 
-def _is_in(names, item):
-    return any(name in item.nodeid for name in names)
+def _is_in(patterns, item):
+    return any(re.search(pattern, item.nodeid) for pattern in patterns)
 
 
 def _card():
