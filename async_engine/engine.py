@@ -19,7 +19,6 @@ from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
 from headrace.requests.intake import Intake
 from headrace.requests.local_stream import LocalStream
-from headrace.requests.waker import Waker
 from headrace.results import Progress, Stats
 from headrace.sampler.params import SamplingParams
 
@@ -117,7 +116,8 @@ class AsyncEngine:
             running.check_alive()  # Closing breaks the preparations under way.
             raise
         running.check_alive()
-        stream = LocalStream(running.pipeline, running.waker, token_ids, choices)
+        pipeline = running.pipeline
+        stream = LocalStream(pipeline.scheduler, pipeline.waker, token_ids, choices)
         running.streams.add(stream)
         try:
             yield stream
@@ -143,7 +143,6 @@ class _Running:
             model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
         )
         self.intake = Intake(model, self.pipeline.scheduler, options.max_waiting)
-        self.waker = Waker()
         self.streams: set[Stream] = set()
         self.scope = anyio.CancelScope()
         self.stopped = False
@@ -159,7 +158,6 @@ class _Running:
             with self.scope:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self.pipeline.run)
-                    tasks.start_soon(self.waker.run)
                     tasks.start_soon(self.pipeline.monitor.watch, step_timeout)
         except BaseExceptionGroup as group:  # A panic in Rust is no `Exception`.
             first = group.exceptions[0]  # The pipeline's stages have a group of their own.

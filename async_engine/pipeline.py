@@ -8,10 +8,10 @@ Forward and sample only put work on the device's queue. So with two steps in fli
 runs step N while the host turns step N-1 into text and plans step N+1.
 """
 
-from collections.abc import Callable
 from contextlib import closing
 
 import anyio
+from anyio.lowlevel import checkpoint
 from anyio.streams.memory import MemoryObjectReceiveStream as Inbox
 from anyio.streams.memory import MemoryObjectSendStream as Outbox
 
@@ -19,11 +19,13 @@ from headrace.backends.device import STEPS_IN_FLIGHT, Device
 from headrace.backends.host import usable_cores
 from headrace.monitoring.monitor import Monitor
 from headrace.monitoring.trace import Trace
+from headrace.requests.waker import Waker
 from headrace.sampler.mask_thread import MaskThread
 from headrace.scheduling.in_flight import StepsInFlight
 from headrace.scheduling.prefill_budget import PrefillBudget
 from headrace.scheduling.scheduler import Scheduler
-from headrace.scheduling.step import Step, StepOutput
+from headrace.scheduling.step import Step
+from headrace.signals import Signal
 
 
 class Pipeline:
@@ -37,10 +39,11 @@ class Pipeline:
     ) -> None:
         self._steps = StepsInFlight(STEPS_IN_FLIGHT if overlap else 1)
         self.scheduler = Scheduler(device.capacity, speculate=speculate)
-        self.receivers: dict[int, Callable[[StepOutput], None]] = {}
-        """Who gets the output of each sequence, by its key."""
+        self.waker = Waker()
         self.monitor = Monitor(self.scheduler, self._steps, trace)
         self._device = device
+        self._overlap = overlap
+        self._output_left = Signal()
         self._prefill_budget = PrefillBudget()
         self._masks = MaskThread(usable_cores())
         # Keeps the device's order at forward N, sample N, forward N+1.
@@ -58,6 +61,7 @@ class Pipeline:
                 stages.start_soon(self._forward, planned, to_sample)
                 stages.start_soon(self._sample, unsampled, to_output)
                 stages.start_soon(self._output, sampled)
+                stages.start_soon(self._finish_output)
 
     async def _schedule(self, outbox: Outbox[Step]) -> None:
         """Choose the next step's tokens, before those of the step ahead of it are known."""
@@ -100,11 +104,23 @@ class Pipeline:
         async for step in inbox:
             landed = await self._device.receive()
             with self.monitor.committing(step, landed):
-                outputs = self.scheduler.commit(landed.samples)
+                gains = self.scheduler.commit(landed.samples)
                 self._prefill_budget.observe(step, landed.finished - landed.started)
             self._steps.note_committed()
             await self._steps.wait_until_device_is_fed()
             with self.monitor.delivering():
-                for output in outputs:
-                    if receiver := self.receivers.get(output.key):
-                        receiver(output)
+                self.waker.note(gains)
+                self.waker.visit_some()
+                while self.waker.has_work and not self._overlap:
+                    self.waker.visit_some()
+            if self.waker.has_work:
+                self._output_left.send()
+
+    async def _finish_output(self) -> None:
+        """Serve the rest of a crowd a few at a time, between the turns of the stages."""
+        while True:
+            await self._output_left.wait()
+            while self.waker.has_work:
+                with self.monitor.delivering():
+                    self.waker.visit_some()
+                await checkpoint()

@@ -1,22 +1,26 @@
 """An event that can happen again and again."""
 
-from collections.abc import Callable
-
-import anyio
+import asyncio
 
 
 class Signal:
     """Wakes the tasks that wait at that moment. While none does, sending costs next to nothing."""
 
-    def __init__(self, wake: Callable[[anyio.Event], None] = lambda event: event.set()) -> None:
-        self._wake = wake
-        self._event: anyio.Event | None = None
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        # Bare futures: every frame waits here once, and anyio's event costs several times as much.
+        self._waiters: dict[asyncio.Future[None], None] = {}
 
     async def wait(self) -> None:
-        self._event = self._event or anyio.Event()
-        await self._event.wait()
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = None
+        try:
+            await waiter
+        finally:
+            del self._waiters[waiter]
 
     def send(self) -> None:
-        if self._event:
-            self._wake(self._event)
-            self._event = None
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)

@@ -8,11 +8,12 @@ import numpy as np
 
 from headrace.backends.device import Landed
 from headrace.options import EngineOptions
-from headrace.sampler.rows import DRAW, NO_LOGPROBS, Masks, Samples, Scores
+from headrace.sampler.rows import DRAW, POSITION, SLOT, TARGET, Masks, Samples, Scores
 from headrace.scheduling.scheduler import Capacity
 from headrace.scheduling.step import FED_BACK, Step
 
 DEFAULT_STEP_MILLISECONDS = 10
+_PRIMES = np.array([2_654_435_761, 2_246_822_519, 2**31 - 1])
 
 
 class ClockDevice:
@@ -31,7 +32,7 @@ class ClockDevice:
         self._ordinary = range(vocab_size // 4, vocab_size - vocab_size // 4)
         self._step_seconds, self._chunk_seconds = step / 1000, chunk / 1000
         self._token_seconds = token / 1000
-        self._last_tokens = [0] * self.capacity.slots
+        self._last_tokens = np.zeros(self.capacity.slots, np.int64)
         self._started = self._busy_until = 0.0
         self._landings: deque[Landed] = deque()
 
@@ -39,28 +40,27 @@ class ClockDevice:
         self._started = max(time.monotonic(), self._busy_until)
 
     def enqueue_sample(self, step: Step, masks: Masks | None = None) -> None:
-        inputs = [token for span in step.spans for token in span.token_ids]
-        allowed = dict(zip(masks.rows, masks.bits, strict=True)) if masks else {}
-        token_ids, scores, failed = [], {}, set()
-        for index, (slot, position, token, alternatives, _) in enumerate(step.rows):
-            if token == DRAW:
-                previous = inputs[step.logit_tokens[index]]
-                pick = hash(
-                    (self._last_tokens[slot] if previous == FED_BACK else previous, position)
-                )
-                token = self._ordinary[pick % len(self._ordinary)]
-                if index in allowed:
-                    bits = np.unpackbits(allowed[index].view(np.uint8), bitorder="little")
-                    if len(options := bits.nonzero()[0]):
-                        token = int(options[pick % len(options)])
-                    else:
-                        failed.add(index)
-                self._last_tokens[slot] = token
-            token_ids.append(token)
-            if alternatives != NO_LOGPROBS:
-                scores[index] = Scores(0.0, 1, [(token, 0.0)][:alternatives])
+        slots, positions, targets = step.rows.words[:, [SLOT, POSITION, TARGET]].T
+        inputs = step.spans.token_ids[step.logit_tokens]
+        previous = np.where(inputs == FED_BACK, self._last_tokens[slots], inputs)
+        picks = (previous * _PRIMES[0] + positions * _PRIMES[1]) % _PRIMES[2]
+        draws = targets == DRAW
+        tokens = np.where(draws, self._ordinary.start + picks % len(self._ordinary), targets)
+        failed = set()
+        for row, bits in zip(masks.rows, masks.bits, strict=True) if masks else ():
+            (allowed,) = np.unpackbits(bits.view(np.uint8), bitorder="little").nonzero()
+            if len(allowed):
+                tokens[row] = allowed[picks[row] % len(allowed)]
+            else:
+                failed.add(row)
+        self._last_tokens[slots[draws]] = tokens[draws]
+        token_ids = tokens.tolist()
+        scores = {
+            row: Scores(0.0, 1, [(token_ids[row], 0.0)][:alternatives])
+            for row, alternatives in step.rows.with_logprobs()
+        }
         seconds = self._step_seconds
-        if extra_tokens := len(inputs) - len(step.spans):
+        if extra_tokens := step.token_count - len(step.spans):
             seconds += self._chunk_seconds + extra_tokens * self._token_seconds
         self._busy_until = max(time.monotonic(), self._started + seconds)
         samples = Samples(token_ids, frozenset(failed), scores)

@@ -21,6 +21,8 @@ class ReplyParser:
 
     def __init__(self, shape: ReplyShape) -> None:
         self.is_reasoning = shape.thought == "open"
+        self.marks = () if shape.thought == "over" else (THINK, END_THINK)
+        """`is_reasoning` changes only where one of these ends."""
         self._shape = shape
         self._format = shape.call_format
         self._names = {tool.name for tool in shape.tools}

@@ -23,7 +23,7 @@ class Monitor:
         self._steps = steps
         self._trace = trace
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._last_delivery = (0.0, 0.0)
+        self._deliveries: list[tuple[float, float]] = []
         self._opened = time.monotonic()
         self._computed_tokens = 0
 
@@ -43,16 +43,17 @@ class Monitor:
         self._computed_tokens += tokens
         self._add("device", number, landed.started, landed.finished, tokens)
         self._add("output", number, started, time.monotonic())
-        began, ended = self._last_delivery
-        together = min(ended, landed.finished) - max(began, landed.started)
-        self._seconds["overlapped"] += max(0.0, together)
+        for began, ended in self._deliveries:
+            together = min(ended, landed.finished) - max(began, landed.started)
+            self._seconds["overlapped"] += max(0.0, together)
+        self._deliveries = [each for each in self._deliveries if each[1] > landed.finished]
 
     @contextmanager
     def delivering(self) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self._last_delivery = (started, time.monotonic())
-        self._add("output", self._steps.committed - 1, *self._last_delivery)
+        self._deliveries.append((started, time.monotonic()))
+        self._add("output", self._steps.committed - 1, *self._deliveries[-1])
 
     def stats(self) -> Stats:
         scheduler, pool = self._scheduler, self._scheduler.pool

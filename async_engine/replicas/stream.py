@@ -6,12 +6,11 @@ from headrace.interface import MAX_UNREAD_TOKENS
 from headrace.replicas.messages import Abort, Command, Credit, Leave, Read, StreamDelta
 from headrace.requests.buffered_stream import BufferedStream
 from headrace.results import Delta, joined
-from headrace.signals import Signal
 
 
 class RemoteStream(BufferedStream):
     def __init__(self, key: int, choices: int, send: Callable[[Command], None]) -> None:
-        super().__init__([], choices, Signal())
+        super().__init__([], choices)
         self.on_first_choice_read: Callable[[list[int]], None] | None = None
         self._key = key
         self._send = send

@@ -15,12 +15,12 @@ from headrace.signals import Signal
 class BufferedStream(Stream):
     """A subclass keeps each choice's unread output, and calls `_publish` when there is more."""
 
-    def __init__(self, prompt_token_ids: list[int], choices: int, arrived: Signal) -> None:
+    def __init__(self, prompt_token_ids: list[int], choices: int) -> None:
         self.prompt_token_ids = prompt_token_ids
         # Dicts for their order: choices take turns, and end in the order of their indexes.
         self._generating = dict.fromkeys(range(choices))
         self._readable: dict[int, None] = {}
-        self._arrived = arrived
+        self._arrived = Signal()
         self._error: Exception | None = None
         self._tokens_read = self._reasoning_tokens_read = 0
 

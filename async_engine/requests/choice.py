@@ -1,5 +1,7 @@
 """Turns one sequence's outputs into what its reader has yet to see."""
 
+from itertools import zip_longest
+
 from headrace.chat.parser import ReplyParser
 from headrace.chat.reply import ReplyShape
 from headrace.chat.tokenizer import Tokenizer
@@ -7,7 +9,6 @@ from headrace.results import Delta, FinishReason, Logprob, Part
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.rows import Scores
 from headrace.scheduling.sequence import TokenSequence
-from headrace.scheduling.step import StepOutput
 from headrace.text.stream import TextStream
 
 
@@ -43,30 +44,27 @@ class Choice:
                 stop=params.stop_strings,
                 skip_special_tokens=params.skip_special_tokens,
                 listener=self._parser.feed if self._parser else None,
+                marks=self._parser.marks if self._parser else (),
             )
 
-    def accept(self, output: StepOutput) -> None:
+    def catch_up(self) -> None:
+        """Take in all that the sequence has gained."""
+        sequence = self.sequence
         if self._prompt_logprobs is not None:
-            for scores in output.prompt_scores:
-                token_id = self.sequence.tokens[len(self._prompt_logprobs)]
+            for scores in sequence.prompt_scores:
+                token_id = sequence.tokens[len(self._prompt_logprobs)]
                 self._prompt_logprobs.append(self._logprob(token_id, scores))
-        if output.token_id is not None:
-            self._generated += 1
-            # What can raise comes first, so that ids, logprobs and text stay in step.
-            logprob = self._logprob(output.token_id, output.scores) if output.scores else None
-            if self._text and output.end != "stop":
-                may_stop = self._generated > self.sequence.min_tokens
-                was_reasoning = self._is_reasoning
-                self._unread_text.append(self._text.push(output.token_id, may_stop))
-                self.unread_reasoning_tokens += was_reasoning or self._is_reasoning
-            self.unread_ids.append(output.token_id)
-            if logprob and self._unread_logprobs is not None:
-                self._unread_logprobs.append(logprob)
-            if output.end == "stop":
-                return self.finish("stop", output.token_id)
-            if output.end == "complete" or (self._text and self._text.stopped_at is not None):
-                return self.finish("stop")
-        if output.end == "length":
+            sequence.prompt_scores = ()
+        token_ids = sequence.tokens[sequence.prompt_length + self._generated :]
+        all_scores, sequence.scores = sequence.scores, ()
+        if all_scores or sequence.end == "stop" or not self._take_run(token_ids):
+            for token_id, own_scores in zip_longest(token_ids, all_scores):
+                self._take_token(token_id, own_scores)
+                if self.finish_reason:
+                    return
+        if sequence.end == "complete":
+            self.finish("stop")
+        elif sequence.end == "length":
             self.finish("length")
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
@@ -101,6 +99,35 @@ class Choice:
         if self._unread_logprobs is not None:
             self._unread_logprobs = []
         return delta
+
+    def _take_run(self, token_ids: list[int]) -> bool:
+        """Take them all at once, unless the text or the reasoning might end at one of them."""
+        if self._text:
+            if (text := self._text.push_run(token_ids)) is None:
+                return False
+            self._unread_text.append(text)
+            self.unread_reasoning_tokens += len(token_ids) * self._is_reasoning
+        self._generated += len(token_ids)
+        self.unread_ids += token_ids
+        return True
+
+    def _take_token(self, token_id: int, scores: Scores | None) -> None:
+        self._generated += 1
+        is_stop_token = token_id in self.sequence.settings.stop_token_ids
+        # What can raise comes first, so that ids, logprobs and text stay in step.
+        logprob = self._logprob(token_id, scores) if scores else None
+        if self._text and not is_stop_token:
+            may_stop = self._generated > self.sequence.min_tokens
+            was_reasoning = self._is_reasoning
+            self._unread_text.append(self._text.push(token_id, may_stop))
+            self.unread_reasoning_tokens += was_reasoning or self._is_reasoning
+        self.unread_ids.append(token_id)
+        if logprob and self._unread_logprobs is not None:
+            self._unread_logprobs.append(logprob)
+        if is_stop_token:
+            self.finish("stop", token_id)
+        elif self._text and self._text.stopped_at is not None:
+            self.finish("stop")
 
     @property
     def _is_reasoning(self) -> bool:

@@ -1,41 +1,39 @@
-"""Wakes readers a few at a time, so that however many there are, the stages keep their turns."""
+"""Visits streams in turns, so that however many there are, the stages keep their turns too."""
 
 from collections import deque
+from collections.abc import Callable
 
-import anyio
-from anyio.lowlevel import checkpoint
+from headrace.scheduling.plan import Gains
+from headrace.scheduling.sequence import TokenSequence
 
-from headrace.signals import Signal
-
-# A step takes about six turns of the loop, and these readers add a third of a millisecond to each.
-READERS_PER_TURN = 8
+# A step needs about five turns of the loop, and each visit adds 40 µs of a reader's work to a turn.
+VISITS_PER_TURN = 4
 
 
 class Waker:
-    """If the host falls behind, a reader finds several tokens at once, which cost it about one."""
+    """If the host falls behind, a visit finds a run of tokens, which costs little more than one."""
 
     def __init__(self) -> None:
-        self._due: deque[anyio.Event] = deque()
-        self._work = Signal()
-        self._has_ended = False
+        self.receivers: dict[TokenSequence, Callable[[], None]] = {}
+        """Each takes what its sequence has gained, and wakes its reader."""
+        self._urgent: deque[TokenSequence] = deque()
+        self._round: deque[TokenSequence] = deque()
+        self._next_round: dict[TokenSequence, None] = {}
 
-    def wake_soon(self, reader: anyio.Event) -> None:
-        if self._has_ended:  # The other stages can outlast this one by a few turns.
-            return reader.set()
-        self._due.append(reader)
-        self._work.send()
+    @property
+    def has_work(self) -> bool:
+        return bool(self._urgent or self._round or self._next_round)
 
-    async def run(self) -> None:
-        try:
-            while True:
-                while self._due:
-                    self._wake(READERS_PER_TURN)
-                    await checkpoint()
-                await self._work.wait()
-        finally:
-            self._has_ended = True
-            self._wake(len(self._due))
+    def note(self, gains: Gains) -> None:
+        self._urgent += gains.urgent
+        self._next_round |= dict.fromkeys(gains.others)
 
-    def _wake(self, most: int) -> None:
-        for _ in range(min(most, len(self._due))):
-            self._due.popleft().set()
+    def visit_some(self) -> None:
+        if not self._round:
+            self._round.extend(self._next_round)
+            self._next_round.clear()
+        # Each queue has a share of its own, so that neither can starve the other.
+        for queue in (self._urgent, self._round):
+            for _ in range(min(VISITS_PER_TURN, len(queue))):
+                if receiver := self.receivers.get(queue.popleft()):
+                    receiver()

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from headrace.sampler.grammar import Constraint
-from headrace.sampler.rows import DRAW, Row, Samples, Scores, SlotSetup
+from headrace.sampler.rows import DRAW, Row, Samples, SlotSetup
 from headrace.scheduling.sequence import Seat, TokenSequence
-from headrace.scheduling.step import FED_BACK, End, Restore, Save, Span, Step, StepOutput
+from headrace.scheduling.steady import SteadyPart
+from headrace.scheduling.step import FED_BACK, Restore, Save, Span, Step
 
 _NO_ROWS = range(0)
 
@@ -17,15 +20,25 @@ class PlannedSpan(NamedTuple):
     seat: Seat
     end: int
     """Where its tokens end, the draft left out."""
-    scored_rows: range
     drawn_row: int | None
+    scored_rows: range = _NO_ROWS
     draft: Sequence[int] = ()
     """Each of these has a row too, after the drawn one."""
 
 
+class Gains(NamedTuple):
+    """The sequences that may have gained something in a step."""
+
+    urgent: list[TokenSequence]
+    """Their output has just begun or ended."""
+    others: list[TokenSequence]
+
+
 class Plan:
-    def __init__(self, max_tokens: int, max_rows: int, prefill_tokens: int) -> None:
+    def __init__(self, number: int, max_tokens: int, max_rows: int, prefill_tokens: int) -> None:
+        self.number = number
         self.planned_spans: list[PlannedSpan] = []
+        self.steady: SteadyPart | None = None
         self.prefill_tokens = prefill_tokens
         """What is left for seats that have more than one token to compute."""
         self.room = min(max_tokens, max_rows)
@@ -41,6 +54,11 @@ class Plan:
         self._restores: list[Restore] = []
         self._saves: list[Save] = []
 
+    def reserve(self, steady_seats: int) -> None:
+        self._max_tokens -= steady_seats
+        self._max_rows -= steady_seats
+        self.room -= steady_seats
+
     def add(self, seat: Seat, unplanned: int, draft: Sequence[int] = ()) -> None:
         """Take as many of the seat's unplanned tokens as fit. There must be room for one."""
         sequence, start, count = seat.sequence, seat.planned, unplanned
@@ -51,14 +69,15 @@ class Plan:
             self.prefill_tokens -= count
         end = start + count
         # With a draw in flight, everything before that token is planned.
-        token_ids = (FED_BACK,) if seat.draws_in_flight else (*sequence.tokens[start:end], *draft)
+        is_drawing = start == len(sequence.tokens)
+        token_ids = (FED_BACK,) if is_drawing else (*sequence.tokens[start:end], *draft)
         self._spans.append(Span(seat.slot, start, token_ids, seat.blocks))
 
         scored_rows = self._score(seat, start, end) if start < sequence.prompt_length else _NO_ROWS
         drawn_row = None
         if count == unplanned and sequence.max_tokens:
             drawn_row = len(rows)
-            too_short = end - sequence.prompt_length < sequence.min_tokens
+            too_short = sequence.is_too_short(end)
             if sequence.grammar:
                 # A grammar outranks `min_tokens`, so its mask takes over the ban on stop tokens.
                 unwanted = sequence.settings.stop_token_ids if too_short else ()
@@ -67,16 +86,14 @@ class Plan:
             for ahead in range(len(draft) + 1):
                 self._logit_tokens.append(first_token + count - 1 + ahead)
                 rows.append(Row(seat.slot, end + ahead, DRAW, sequence.logprobs, too_short))
-            seat.draws_in_flight += 1
-        self.planned_spans.append(PlannedSpan(seat, end, scored_rows, drawn_row, draft))
+        self.planned_spans.append(PlannedSpan(seat, end, drawn_row, scored_rows, draft))
 
-        if not seat.set_up:
+        if not seat.last_step:
             self._setups.append(_setup_for(seat))
-            seat.set_up = True
         self._tokens += len(token_ids)
         self.room = min(self._max_tokens - self._tokens, self._max_rows - len(rows))
-        seat.planned = end
-        seat.steps_in_flight += 1
+        seat.planned, seat.last_step = end, self.number
+        seat.drew = drawn_row is not None and not draft
 
     @property
     def last_added(self) -> tuple[Seat, int]:
@@ -93,15 +110,19 @@ class Plan:
         self._saves.append(Save(self._tokens - following - 1, snapshot))
 
     def step(self) -> Step:
-        return Step.of(
-            tuple(self._spans),
-            tuple(self._logit_tokens),
-            tuple(self._rows),
-            tuple(self._setups),
-            tuple(self._constraints),
-            tuple(self._restores),
-            tuple(sorted(self._saves)),
+        steady = self.steady
+        if steady and not self._spans:
+            return Step(steady.spans(), np.arange(len(steady.seats), dtype=np.int32), steady.rows)
+        step = Step.of(
+            self._spans,
+            self._logit_tokens,
+            self._rows,
+            self._setups,
+            self._constraints,
+            self._restores,
+            sorted(self._saves),
         )
+        return step.followed_by(steady.spans(), steady.rows) if steady else step
 
     def _score(self, seat: Seat, start: int, end: int) -> range:
         """Add a row for each prompt token whose logprob these tokens yield, and is still owed."""
@@ -114,54 +135,55 @@ class Plan:
         return range(first_row, len(self._rows))
 
 
-def settle(planned: PlannedSpan, samples: Samples) -> list[StepOutput]:
-    """Apply a step's results to the span's sequence, and say what it gained."""
-    seat, computed, scored_rows, row, draft = planned
+def settle(planned: PlannedSpan, samples: Samples) -> int:
+    """Apply a step's results to the span's sequence. Returns how much of its draft held."""
+    seat, computed, row, scored_rows, draft = planned
     sequence = seat.sequence
-    prompt_scores: tuple[Scores, ...] = ()
     if scored_rows:
         if not samples.failed.isdisjoint(scored_rows):
-            return [StepOutput(sequence.key, None, None, (), "error")]
-        prompt_scores = tuple([samples.scores[scored] for scored in scored_rows])
-        sequence.next_scored += len(prompt_scores)
+            sequence.end = "error"
+            return 0
+        sequence.prompt_scores += tuple([samples.scores[scored] for scored in scored_rows])
+        sequence.next_scored += len(scored_rows)
     if row is None:
         if computed == sequence.max_length:
-            return [StepOutput(sequence.key, None, None, prompt_scores, "length")]
-        return [StepOutput(sequence.key, None, None, prompt_scores, None)] if prompt_scores else []
+            sequence.end = "length"
+        return 0
 
-    seat.draws_in_flight -= 1
-    outputs = [_take_token(sequence, samples, row, prompt_scores)]
+    _take_token(sequence, samples, row)
+    accepted = 0
     if draft:
         # A guess that equals the token drawn was the right input for the next row.
-        for guess in draft:
-            if outputs[-1].end or outputs[-1].token_id != guess:
-                break
-            outputs.append(_take_token(sequence, samples, row + len(outputs), ()))
-        seat.planned += len(outputs) - 1
-        sequence.drafter.learn(len(draft), len(outputs) - 1)
-    return outputs
+        while accepted < len(draft) and not sequence.end and sequence.tokens[-1] == draft[accepted]:
+            accepted += 1
+            _take_token(sequence, samples, row + accepted)
+        seat.planned += accepted
+        sequence.drafter.learn(len(draft), accepted)
+    return accepted
 
 
-def _take_token(
-    sequence: TokenSequence, samples: Samples, row: int, prompt_scores: tuple[Scores, ...]
-) -> StepOutput:
+def _take_token(sequence: TokenSequence, samples: Samples, row: int) -> None:
     if row in samples.failed:
-        return StepOutput(sequence.key, None, None, (), "error")
+        sequence.end = "error"
+        return
     token_id = samples.token_ids[row]
-    sequence.tokens.append(token_id)
     if grammar := sequence.grammar:
         try:
             grammar.advance(token_id)
         except Exception as error:  # This runs in a stage that all requests share.
             grammar.error = repr(error)
-    end: End | None = None
     if token_id in sequence.settings.stop_token_ids:
-        end = "stop"
-    elif grammar and (grammar.error or grammar.is_complete):
-        end = "error" if grammar.error else "complete"
-    elif len(sequence.tokens) == sequence.max_length:
-        end = "length"
-    return StepOutput(sequence.key, token_id, samples.scores.get(row), prompt_scores, end)
+        sequence.end = "stop"
+    elif grammar and grammar.error:
+        sequence.end = "error"
+        return
+    elif grammar and grammar.is_complete:
+        sequence.end = "complete"
+    elif len(sequence.tokens) + 1 == sequence.max_length:
+        sequence.end = "length"
+    sequence.tokens.append(token_id)
+    if scores := samples.scores.get(row):
+        sequence.scores += (scores,)
 
 
 def _setup_for(seat: Seat) -> SlotSetup:

@@ -6,16 +6,18 @@ It never waits and knows no torch, so a test can drive it through any interleavi
 import sys
 from collections import OrderedDict, deque
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import count, islice, takewhile
+from operator import attrgetter
 
 from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
 from headrace.sampler.params import MAX_CHOICES
 from headrace.sampler.rows import Samples
 from headrace.scheduling.drafter import MOST_DRAFTED
-from headrace.scheduling.plan import Plan, settle
+from headrace.scheduling.plan import Gains, Plan, PlannedSpan, settle
 from headrace.scheduling.sequence import Seat, TokenSequence
 from headrace.scheduling.snapshots import SnapshotPolicy
-from headrace.scheduling.step import Step, StepOutput
+from headrace.scheduling.steady import SteadySeats
+from headrace.scheduling.step import Step
 from headrace.signals import Signal
 
 # With more, a step is bound by arithmetic, and a wrong guess is no longer nearly free.
@@ -55,7 +57,13 @@ class Scheduler:
         self._drafts_in_flight = False
         self._capacity = capacity
         self._uncommitted: deque[Plan] = deque()
-        self._seats_draining = 0
+        self._planned_steps = 0
+        self._seat_numbers = count()
+        # A running seat is steady, or is attended to in each step, or is held and is neither.
+        self._steady = SteadySeats(capacity.slots)
+        self._attended: set[Seat] = set()
+        self._prefilling: set[Seat] = set()
+        self._draining: list[Seat] = []
         self._pool_is_full = False
 
     @property
@@ -80,11 +88,11 @@ class Scheduler:
     def set_paused(self, sequence: TokenSequence, paused: bool) -> None:
         if sequence.paused != paused:
             sequence.paused = paused
-            self.changed.send()
+            self._reconsider(sequence)
 
     def credit(self, sequence: TokenSequence, tokens: int) -> None:
         sequence.allowance += tokens
-        self.changed.send()
+        self._reconsider(sequence)
 
     def plan(self, prefill_tokens: int = sys.maxsize) -> Step | None:
         """The next step, or None if nothing can run until something changes.
@@ -95,58 +103,107 @@ class Scheduler:
         # A draft starts from a known token, and how much of it holds decides the next step.
         if self._uncommitted and (drafts or self._drafts_in_flight):
             return None
-        if not any(
-            seat.unplanned == 1 and not seat.sequence.is_held for seat in self.running.values()
-        ):
-            prefill_tokens = sys.maxsize
-        plan = Plan(self._capacity.step_tokens, self._capacity.slots, prefill_tokens)
-        self._pool_is_full = False
-        for seat in list(self.running.values()):
-            unplanned = 0 if seat.vacated or seat.sequence.is_held else seat.unplanned
-            if not (unplanned and plan.room) or (unplanned > 1 and not plan.prefill_tokens):
-                continue
-            if not self._grow(seat):
-                self._pool_is_full = True
-            elif seat in drafts and unplanned == 1:
-                plan.add(seat, 1, self._fit(seat, drafts[seat][: plan.room - 1]))
+        for seat in (*self._steady.due(), *drafts):
+            self._attend_to(seat)
+        for seat in self._steady.out_of_blocks():
+            # Where blocks are scarce, they go by age.
+            if not self._pool_is_full and (block := self.pool.take(1)):
+                self._steady.grow(seat, block)
             else:
-                plan.add(seat, unplanned)
-                if self.snapshots:
-                    self.snapshots.save(plan)
+                self._attend_to(seat)
+        self._attended = {seat for seat in self._attended if not seat.sequence.is_held}
+        if not (self._steady or any(seat.unplanned == 1 for seat in self._attended)):
+            prefill_tokens = sys.maxsize
+        capacity = self._capacity
+        plan = Plan(self._planned_steps + 1, capacity.step_tokens, capacity.slots, prefill_tokens)
+        plan.reserve(len(self._steady))
+        self._pool_is_full = False
+        for seat in sorted(self._attended, key=attrgetter("number")):
+            self._continue(seat, plan, drafts.get(seat))
         if not self._pool_is_full:
             self._admit(plan)
-        if not plan.planned_spans:
+        if self._steady:
+            plan.steady = self._steady.advance()
+        elif not plan.planned_spans:
             return None
+        self._planned_steps += 1
         self._uncommitted.append(plan)
         return plan.step()
 
-    def commit(self, samples: Samples) -> list[StepOutput]:
+    def commit(self, samples: Samples) -> Gains:
         """Take in the results of the oldest step in flight."""
-        outputs = []
         self._drafts_in_flight = False
         plan = self._uncommitted.popleft()
+        gains = Gains([], [])
         for planned in plan.planned_spans:
-            seat = planned.seat
-            seat.steps_in_flight -= 1
-            if seat.vacated:
-                if not seat.steps_in_flight:
-                    self._seats_draining -= 1
-                    self._release(seat)
-                continue
-            gained = settle(planned, samples)
-            outputs += gained
-            accepted = len(gained) - 1 if planned.draft else 0
-            self.accepted_tokens += accepted
-            while seat.indexed_blocks < (planned.end + accepted) // BLOCK_SIZE:
-                block = seat.indexed_blocks
-                self.pool.index(seat.blocks[block], seat.sequence.hashes[block])
-                seat.indexed_blocks += 1
-            if gained and gained[-1].end:
-                self._vacate(seat)
+            self._settle(planned, samples, gains)
+        if steady := plan.steady:
+            gains.others.extend(steady.sequences)
+            for eventful in steady.settle(samples, {*self._draining}):
+                self._settle(PlannedSpan(*eventful), samples, gains)
+            for seat, end in steady.filled_blocks():
+                if not seat.vacated:
+                    self._index_blocks(seat, end)
+        if self._draining:
+            draining, self._draining = self._draining, []
+            for seat in draining:
+                self._release_when_drained(seat)
         if self.snapshots:
             self.snapshots.land(plan)
         self.changed.send()
-        return outputs
+        return gains
+
+    def _reconsider(self, sequence: TokenSequence) -> None:
+        if seat := self.running.get(sequence.key):
+            self._attend_to(seat)
+        self.changed.send()
+
+    def _attend_to(self, seat: Seat) -> None:
+        if seat in self._steady:
+            self._steady.leave(seat)
+            seat.last_step = self._planned_steps
+        self._attended.add(seat)
+
+    def _continue(self, seat: Seat, plan: Plan, draft: list[int] | None) -> None:
+        unplanned = 0 if seat.vacated else seat.unplanned
+        if not (unplanned and plan.room) or (unplanned > 1 and not plan.prefill_tokens):
+            return
+        if not self._grow(seat):
+            self._pool_is_full = True
+        elif draft and unplanned == 1:
+            plan.add(seat, 1, self._fit(seat, draft[: plan.room - 1]))
+        elif seat.planned < (until := self._steady_until(seat)):
+            self._attended.remove(seat)
+            self._steady.join(seat, until)
+            plan.reserve(1)
+        else:
+            plan.add(seat, unplanned)
+            if self.snapshots:
+                self.snapshots.save(plan)
+
+    def _steady_until(self, seat: Seat) -> int:
+        if self.snapshots:  # The step that fills a block may have a state to save.
+            return min(seat.steady_until, blocks_for(seat.planned + 1) * BLOCK_SIZE - 1)
+        return seat.steady_until
+
+    def _settle(self, planned: PlannedSpan, samples: Samples, gains: Gains) -> None:
+        seat, sequence = planned.seat, planned.seat.sequence
+        if seat.vacated:
+            return
+        accepted = settle(planned, samples)
+        self.accepted_tokens += accepted
+        self._index_blocks(seat, planned.end + accepted)
+        if planned.drawn_row is not None:
+            self._prefilling.discard(seat)
+        is_urgent = sequence.end or planned.end == sequence.prompt_length
+        (gains.urgent if is_urgent else gains.others).append(sequence)
+        if sequence.end:
+            self._vacate(seat)
+
+    def _index_blocks(self, seat: Seat, computed: int) -> None:
+        while (block := seat.indexed_blocks) < computed // BLOCK_SIZE:
+            self.pool.index(seat.blocks[block], seat.sequence.hashes[block])
+            seat.indexed_blocks += 1
 
     def _drafts(self) -> dict[Seat, list[int]]:
         if not self.speculates or not 0 < len(self.running) <= MOST_DRAFTING_STREAMS:
@@ -206,7 +263,7 @@ class Scheduler:
             seat.indexed_blocks <= block < len(seat.sequence.tokens) // BLOCK_SIZE
             and not seat.sequence.is_held
             and seat.sequence.hashes[block] == sequence.hashes[block]
-            for seat in self.running.values()
+            for seat in self._prefilling
         )
 
     def _seat(self, sequence: TokenSequence, prefix: list[int]) -> Seat | None:
@@ -216,16 +273,19 @@ class Scheduler:
         blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(prefix), prefix)
         if blocks is None:
             return None
-        seat = Seat(sequence, self.free_slots.pop(), blocks, len(prefix) * BLOCK_SIZE, len(prefix))
+        number, slot = next(self._seat_numbers), self.free_slots.pop()
+        seat = Seat(sequence, number, slot, blocks, len(prefix) * BLOCK_SIZE, len(prefix))
         if not sequence.was_seated:
             sequence.was_seated, sequence.cached_tokens = True, seat.planned
         del self.waiting[sequence.key]
         self.running[sequence.key] = seat
+        self._attended.add(seat)
+        self._prefilling.add(seat)
         return seat
 
     def _preempt_for(self, needy: Seat | None) -> bool:
         """Send back a held sequence, or else the youngest that came after `needy`."""
-        if self._seats_draining:
+        if self._draining:
             return False  # Room is already on its way.
         youngest_first = list(reversed(self.running.values()))
         victims = [seat for seat in youngest_first if seat.sequence.is_held]
@@ -241,14 +301,17 @@ class Scheduler:
         return True
 
     def _vacate(self, seat: Seat) -> None:
+        self._attend_to(seat)
+        self._attended.remove(seat)
+        self._prefilling.discard(seat)
         del self.running[seat.sequence.key]
         seat.vacated = True
-        if seat.steps_in_flight:
-            self._seats_draining += 1  # Those steps can still write its blocks and its slot.
-        else:
-            self._release(seat)
+        self._release_when_drained(seat)
 
-    def _release(self, seat: Seat) -> None:
+    def _release_when_drained(self, seat: Seat) -> None:
+        if seat.last_step > self._planned_steps - len(self._uncommitted):
+            # A step in flight can still write its blocks and its slot.
+            return self._draining.append(seat)
         if self.snapshots:
             self.snapshots.end(seat)
         self.pool.release(seat.blocks)

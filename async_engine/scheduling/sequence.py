@@ -2,13 +2,17 @@
 
 import sys
 from dataclasses import dataclass, field
+from typing import Literal
 
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.cache.hash_chain import HashChain
 from headrace.sampler.grammar import Grammar
-from headrace.sampler.rows import NO_LOGPROBS
+from headrace.sampler.rows import NO_LOGPROBS, Scores
 from headrace.sampler.settings import Settings
 from headrace.scheduling.drafter import Drafter
+
+End = Literal["stop", "complete", "length", "error"]
+"""`stop` is a stop token, which is not shown. `complete` is the last token of a grammar."""
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +44,11 @@ class TokenSequence:
     cached_tokens: int = field(init=False, default=0)
     was_seated: bool = field(init=False, default=False)
     paused: bool = field(init=False, default=False)
+    scores: tuple[Scores, ...] = field(init=False, default=())
+    """Of its last tokens, if it wants logprobs. Whoever takes its output empties this."""
+    prompt_scores: tuple[Scores, ...] = field(init=False, default=())
+    """Likewise, of prompt tokens."""
+    end: End | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -52,6 +61,10 @@ class TokenSequence:
     def is_held(self) -> bool:
         """It waits for its reader, to catch up or to give credit."""
         return self.paused or len(self.tokens) - self.prompt_length >= self.allowance
+
+    def is_too_short(self, position: int) -> bool:
+        """Whether `min_tokens` forbids a stop token at this position."""
+        return position - self.prompt_length < self.min_tokens
 
     def draft(self) -> list[int]:
         """A guess at its next tokens, unless drawing one of them depends on those before it."""
@@ -82,26 +95,40 @@ class Seat:
     """
 
     sequence: TokenSequence
+    number: int
+    """Seats are numbered in the order they were taken."""
     slot: int
     blocks: tuple[int, ...]
     planned: int
     """Tokens computed or in flight."""
     indexed_blocks: int
-    draws_in_flight: int = 0
-    steps_in_flight: int = 0
-    set_up: bool = False
+    last_step: int = 0
+    """The number of the last step that it is in, counted from 1."""
+    drew: bool = False
+    """Its last step draws just one token, which the device keeps for the next."""
     vacated: bool = False
 
     @property
     def length(self) -> int:
         """Tokens known or being drawn."""
-        return len(self.sequence.tokens) + self.draws_in_flight
+        return self.planned + 1 if self.drew else len(self.sequence.tokens)
 
     @property
     def unplanned(self) -> int:
-        sequence = self.sequence
+        sequence, length = self.sequence, self.length
         # Nothing follows the last token of the output, so that one is never computed.
-        length = len(sequence.tokens) + self.draws_in_flight
         output = length - sequence.prompt_length
         is_last = output and (output == sequence.max_tokens or output >= sequence.allowance)
         return length - self.planned - 1 if is_last else length - self.planned
+
+    @property
+    def steady_until(self) -> int:
+        """Up to this position, each of its steps would be like the one before."""
+        sequence = self.sequence
+        if not self.drew or sequence.grammar:
+            return 0
+        # The step that draws the last token is another kind, as it ends the sequence.
+        output = min(sequence.max_tokens - 1, sequence.allowance)
+        if sequence.is_too_short(self.planned + 1):
+            output = min(output, sequence.min_tokens)
+        return sequence.prompt_length + output - 1

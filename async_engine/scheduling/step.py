@@ -1,19 +1,16 @@
-"""The messages that pass between the scheduler, the device and the output stage."""
+"""What the scheduler asks of the device."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.sampler.grammar import Constraint
-from headrace.sampler.rows import Int32Array, Row, Rows, Scores, SlotSetup
+from headrace.sampler.rows import Int32Array, Row, Rows, SlotSetup
 
 FED_BACK = -1
 """Stands for the token that a slot drew last, which so far only the device knows."""
-
-End = Literal["stop", "complete", "length", "error"]
-"""`stop` is a stop token, which is not shown. `complete` is the last token of a grammar."""
 
 
 class Span(NamedTuple):
@@ -103,12 +100,20 @@ class Step:
     def token_count(self) -> int:
         return len(self.spans.token_ids)
 
-
-class StepOutput(NamedTuple):
-    """What one sequence gained in one step."""
-
-    key: int
-    token_id: int | None
-    scores: Scores | None
-    prompt_scores: tuple[Scores, ...]
-    end: End | None
+    def followed_by(self, spans: Spans, rows: Rows) -> "Step":
+        """With more spans at its end, each of one token that has a row."""
+        own, first = self.spans, self.token_count
+        joined = Spans(
+            np.concatenate((own.slots, spans.slots)),
+            np.concatenate((own.starts, spans.starts)),
+            np.concatenate((own.lengths, spans.lengths)),
+            np.concatenate((own.token_ids, spans.token_ids)),
+            own.blocks + spans.blocks,
+        )
+        logit_tokens = np.arange(first, first + len(rows), dtype=np.int32)
+        return replace(
+            self,
+            spans=joined,
+            logit_tokens=np.concatenate((self.logit_tokens, logit_tokens)),
+            rows=Rows(np.concatenate((self.rows.words, rows.words))),
+        )

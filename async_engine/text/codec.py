@@ -1,7 +1,7 @@
 """Text to token ids and back."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from headrace.checks import check_unicode
@@ -73,6 +73,12 @@ class TextCodec:
                 return b""
             data = self._bytes[token_id] = self._spelling.to_bytes(token)
         return data
+
+    def joined_bytes(self, token_ids: Sequence[int]) -> bytes:
+        try:
+            return b"".join(map(self._bytes.__getitem__, token_ids))
+        except KeyError:  # One is met for the first time.
+            return b"".join(map(self.token_bytes, token_ids))
 
     def label(self, token_id: int) -> tuple[str, bytes]:
         """A token as logprobs show it. Only the bytes tell parts of characters apart."""

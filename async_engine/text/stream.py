@@ -1,4 +1,4 @@
-"""The text of one sequence, made token by token."""
+"""The text of one sequence, made as its tokens come."""
 
 import codecs
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ class TextStream:
     some templates end in ordinary text, such as `[/INST]`.
 
     `listener` is given the text before the first stop, hidden or not, and told which it is.
+    `marks` are the texts for which it matters to the caller in which token they end.
     """
 
     def __init__(
@@ -31,12 +32,14 @@ class TextStream:
         stop: Sequence[str],
         skip_special_tokens: bool,
         listener: Callable[[str, bool], None] | None = None,
+        marks: Sequence[str] = (),
     ) -> None:
         self._listener = listener
         self._codec = codec
         self._hidden_ids = codec.special_ids if skip_special_tokens else frozenset()
         self._utf8 = _Utf8Decoder(errors="replace")
         self._matcher = StopMatcher(stop) if stop else None
+        self._last_bytes = _last_bytes((*stop, *marks))
         self._held: list[tuple[str, bool]] = []  # Characters not yet cleared, and if hidden.
         self._may_stop = True
         starts_text = not prompt or prompt[-1] in codec.special_ids
@@ -59,6 +62,16 @@ class TextStream:
             self._follows_hidden = True
             # Not through the decoder: a character may be waiting there for its next byte.
             return self._release(data.decode(), hidden=True)
+        return self._show(self._utf8.decode(data))
+
+    def push_run(self, token_ids: list[int]) -> str | None:
+        """Like `push` for each. If a stop or a mark might end in one, take none and give None."""
+        data = self._codec.joined_bytes(token_ids)
+        if (
+            not self._hidden_ids.isdisjoint(token_ids)
+            or data.translate(None, self._last_bytes) != data
+        ):
+            return None
         return self._show(self._utf8.decode(data))
 
     def flush(self) -> str:
@@ -93,3 +106,10 @@ class TextStream:
         if self._listener:
             self._listener(text, hidden)
         return "" if hidden else text
+
+
+def _last_bytes(texts: Sequence[str]) -> bytes:
+    # The mark for a broken character can come of any byte.
+    if any(text.endswith("\N{REPLACEMENT CHARACTER}") for text in texts):
+        return bytes(range(256))
+    return bytes({text[-1].encode()[-1] for text in texts})

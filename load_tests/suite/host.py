@@ -1,78 +1,125 @@
-"""What the host costs: 256 websocket streams on a device that only takes 10 ms a step."""
+"""Whether the host keeps up with a fake device whose steps take 2 ms, as a GPU's do."""
 
 import statistics
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+
+import numpy as np
 
 from headrace.load_tests.exchange import BenchError
+from headrace.load_tests.generator import Run
 from headrace.load_tests.suite.bench import Bench, TableRow, random_ids, ratio_row, run_exactly
 from headrace.load_tests.suite.server import Server
 from headrace.load_tests.targets.remote import remote
 from headrace.load_tests.trace_file import idle_share
 
-STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS, STEP_MILLISECONDS = 256, 32, 400, 10
+STREAMS, PROMPT_TOKENS, STEP_MILLISECONDS = 256, 64, 2
+LONG_REPLY, SHORT_REPLY, SHORT_REPLIES_EACH = 1500, 256, 6
 
 
 @dataclass(frozen=True, slots=True)
 class _Sample:
-    started: float
-    ended: float
-    steady: tuple[float, float]
-    """From the last stream's first token to the first stream's last."""
-    server_us: float
-    client_us: float
+    run: Run
+    server_seconds: float
+    """Of CPU time."""
+    start: float
+    end: float
+    """The figures are taken between these two, so that they leave out the ramps."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(exchange.output_tokens for exchange in self.run.exchanges)
+
+    @property
+    def tokens_per_s(self) -> float:
+        """As the clients got them."""
+        frames = chain(
+            *(zip(e.frame_times, e.frame_tokens, strict=True) for e in self.run.exchanges)
+        )
+        arrived = sum(tokens for time, tokens in frames if self.start < time <= self.end)
+        return arrived / (self.end - self.start)
+
+    @property
+    def worst_gap_ms(self) -> float:
+        pairs = chain(*(pairwise(exchange.frame_times) for exchange in self.run.exchanges))
+        gaps = [b - a for a, b in pairs if self.start < b <= self.end]
+        return 1e3 * float(np.percentile(gaps, 99))
 
 
 async def host(bench: Bench) -> AsyncIterator[TableRow]:
     bench, repeats = replace(bench, device=f"fake:{STEP_MILLISECONDS}"), range(bench.repeats)
+    streams, median = bench.size(STREAMS), statistics.median
     async with bench.new_server(traced=True) as server:
-        pairs = [
-            (await _sample(bench, server), await _sample(bench, server, detokenize=False))
-            for _ in repeats
-        ]
+        steady = [await _steady(bench, server, streams) for _ in repeats]
     async with bench.new_server("--no-overlap", traced=True) as serial:
-        without = [await _sample(bench, serial) for _ in repeats]
-    with_text = [text for text, _ in pairs]
+        without = [await _steady(bench, serial, streams) for _ in repeats]
+    async with bench.new_server(traced=True) as churned:
+        churning = [await _churning(bench, churned, streams) for _ in repeats]
+    async with replace(bench, device="fake:0").new_server() as instant:
+        alone = [await _steady(bench, instant, 1) for _ in repeats]
 
     yield TableRow(
-        f"device idle, {bench.size(STREAMS)} websocket streams",
-        f"{_idle(server, with_text):.1%}",
+        f"device idle, {streams} websocket streams",
+        f"{_idle(server, steady):.1%}",
         f"--no-overlap: {_idle(serial, without):.1%}",
     )
-    costs = [(text.server_us, ids.server_us) for text, ids in pairs]
-    yield ratio_row("server CPU per token, with text", "µs", "ids only", costs)
-    client_us = statistics.median(sample.client_us for sample in with_text)
-    yield TableRow("load generator CPU per token", f"{client_us:.1f} µs")
-    collections, samples = server.collections(), [sample for pair in pairs for sample in pair]
-    for when, spans in (
-        ("while all stream", [sample.steady for sample in samples]),
-        ("as sockets open and close too", [(samples[0].started, samples[-1].ended)]),
+    most = 1e3 * streams / STEP_MILLISECONDS
+    rates = [(sample.tokens_per_s, most) for sample in steady]
+    yield ratio_row("tokens that reach the clients", "a second", "the device's most", rates)
+    gap = median(sample.worst_gap_ms for sample in steady)
+    yield TableRow("gap between a stream's frames, 99th percentile", f"{gap:.1f} ms")
+    costs = [
+        (1e6 * s.server_seconds / s.tokens, 1e6 * s.run.cpu_seconds / s.tokens) for s in steady
+    ]
+    yield ratio_row("server CPU per token", "µs", "the load generator", costs)
+    yield TableRow(
+        f"device idle, as requests of {PROMPT_TOKENS} + {bench.size(SHORT_REPLY)} tokens come and go",
+        f"{_idle(churned, churning):.1%}",
+        f"at {median(sample.tokens_per_s for sample in churning):,.0f} tokens a second",
+    )
+    step_us = median(1e6 / sample.tokens_per_s for sample in alone)
+    yield TableRow("a step of one stream, on a device that takes no time", f"{step_us:.0f} µs")
+    for when, where, spans in (
+        ("while all stream", server, [(sample.start, sample.end) for sample in steady]),
+        ("as sockets open and close too", server, [(steady[0].run.started, np.inf)]),
+        ("as requests come and go", churned, [(churning[0].run.started, np.inf)]),
     ):
-        pauses = [b - a for a, b in collections if any(start < a < end for start, end in spans)]
+        pauses = [b - a for a, b in where.collections() if any(s < a < e for s, e in spans)]
         longest = [(1e3 * max(pauses, default=0.0), STEP_MILLISECONDS)]
         yield ratio_row(f"longest garbage collection, {when}", "ms", "a step", longest)
 
 
-async def _sample(bench: Bench, server: Server, **fields: object) -> _Sample:
-    streams, tokens = bench.size(STREAMS), bench.size(OUTPUT_TOKENS)
-    async with remote(server.url, "websocket") as target:
-        await run_exactly(target, random_ids(PROMPT_TOKENS, 4), streams, streams)  # Opens sockets.
-        before = server.cpu_seconds()
-        run = await run_exactly(
-            target, random_ids(PROMPT_TOKENS, tokens, **fields), streams, streams
-        )
-        spent = server.cpu_seconds() - before
+async def _steady(bench: Bench, server: Server, streams: int) -> _Sample:
+    """From the last stream's first token to the first stream's last."""
+    run, seconds = await _run(server, bench.size(LONG_REPLY), streams, streams)
     start = max(each.frame_times[0] for each in run.exchanges)
     end = min(each.frame_times[-1] for each in run.exchanges)
     if start >= end:
         raise BenchError("the streams never all ran at once: is the machine busy?")
-    to_us = 1e6 / (streams * tokens)
-    ended = run.started + run.seconds
-    return _Sample(run.started, ended, (start, end), spent * to_us, run.cpu_seconds * to_us)
+    return _Sample(run, seconds, start, end)
 
 
-def _idle(server: Server, samples: list[_Sample]) -> float:
+async def _churning(bench: Bench, server: Server, streams: int) -> _Sample:
+    """From the first reply's end to the last request's start."""
+    run, seconds = await _run(
+        server, bench.size(SHORT_REPLY), SHORT_REPLIES_EACH * streams, streams
+    )
+    return _Sample(run, seconds, run.exchanges[streams].planned, run.exchanges[-1].planned)
+
+
+async def _run(server: Server, tokens: int, requests: int, streams: int) -> tuple[Run, float]:
+    # The ids come beside the text, since a frame does not say otherwise how many tokens it holds.
+    conversations = random_ids(PROMPT_TOKENS, tokens, return_token_ids=True)
+    async with remote(server.url, "websocket") as target:
+        await run_exactly(target, random_ids(PROMPT_TOKENS, 4), streams, streams)  # Opens sockets.
+        before = server.cpu_seconds()
+        run = await run_exactly(target, conversations, requests, streams)
+        return run, server.cpu_seconds() - before
+
+
+def _idle(server: Server, samples: Sequence[_Sample]) -> float:
     steps = server.device_steps()
     # A trace keeps only its latest steps, and those it has dropped would count as idle.
-    kept = [sample for sample in samples if sample.steady[0] >= steps[0].started]
-    return statistics.median(idle_share(steps, *sample.steady) for sample in kept)
+    kept = [sample for sample in samples if sample.start >= steps[0].started]
+    return statistics.median(idle_share(steps, sample.start, sample.end) for sample in kept)

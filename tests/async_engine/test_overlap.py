@@ -8,7 +8,7 @@ import pytest
 
 from headrace import AsyncEngine, SamplingParams
 from headrace.backends.cpu.device import CpuDevice
-from headrace.text.stream import TextStream
+from headrace.requests.choice import Choice
 from tests.support import SMOLLM
 
 pytestmark = pytest.mark.anyio
@@ -26,7 +26,8 @@ class Gate:
         self.next_sample_done = []
         self.held = []
         self.landed = []
-        enqueue_sample, receive, push = CpuDevice.enqueue_sample, CpuDevice.receive, TextStream.push
+        enqueue_sample, receive = CpuDevice.enqueue_sample, CpuDevice.receive
+        catch_up = Choice.catch_up
 
         def counting_sample(device, *args):
             self.queued += 1
@@ -37,13 +38,13 @@ class Gate:
             self.landed.append(await receive(device))
             return self.landed[-1]
 
-        def held_push(*args):
+        def held_catch_up(choice):
             self._hold()
-            return push(*args)
+            catch_up(choice)
 
         monkeypatch.setattr(CpuDevice, "enqueue_sample", counting_sample)
         monkeypatch.setattr(CpuDevice, "receive", noting_receive)
-        monkeypatch.setattr(TextStream, "push", held_push)
+        monkeypatch.setattr(Choice, "catch_up", held_catch_up)
 
     def _hold(self):
         started = time.monotonic()
@@ -83,9 +84,8 @@ async def test_without_overlap_no_step_starts_until_the_text_is_made(
 async def test_text_overlaps_the_device_while_drafts_are_checked(tiny_llama, monkeypatch):
     gate = Gate(monkeypatch)
     await generate(tiny_llama, {"logit_bias": {260: 100}}, threads=1, speculate=True)
-    in_last_step = len(gate.landed[-1].samples.token_ids)
     assert len(gate.landed) < TOKENS
-    assert gate.next_sample_done == [True] * (TOKENS - in_last_step) + [False] * in_last_step
+    assert gate.next_sample_done == [True] * (len(gate.landed) - 1) + [False]
 
 
 async def test_stage_timings_show_the_overlap_on_a_real_model(monkeypatch):

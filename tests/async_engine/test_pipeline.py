@@ -1,7 +1,6 @@
 """The four stages, on a device that is a clock."""
 
 import itertools
-from collections import defaultdict
 from contextlib import asynccontextmanager
 
 import anyio
@@ -24,25 +23,23 @@ async def running(pipeline):
 
 
 def add(pipeline, sequence, receiver):
-    pipeline.receivers[sequence.key] = receiver
+    pipeline.waker.receivers[sequence] = receiver
     pipeline.scheduler.add(sequence)
 
 
 def remove(pipeline, sequence):
-    del pipeline.receivers[sequence.key]
+    del pipeline.waker.receivers[sequence]
     pipeline.scheduler.abort(sequence.key)
 
 
 async def generate_three(pipeline, device):
     sequences = [TokenSequence(key, list(prompt_of(30, key)), 8 + key) for key in range(3)]
-    heard = defaultdict(list)
+    heard = {}
     async with running(pipeline):
-        for sequence in sequences:
-            add(pipeline, sequence, lambda output: heard[output.key].append(output))
-        await until(lambda: sum(bool(outputs[-1].end) for outputs in heard.values()) == 3)
-    for sequence in sequences:
-        tokens = [output.token_id for output in heard[sequence.key]]
-        assert tokens == device.model.output_alone(sequence)
+        for each in sequences:
+            add(pipeline, each, lambda s=each: s.end and heard.setdefault(s, s.tokens[30:]))
+        await until(lambda: len(heard) == 3)
+    assert heard == {each: device.model.output_alone(each) for each in sequences}
 
 
 class DawdlingPipeline(Pipeline):
@@ -78,7 +75,7 @@ async def test_each_step_that_lands_makes_room_for_exactly_one_more(overlap, in_
     device = FakeDevice()
     device.hold()
     async with running(Pipeline(device, overlap=overlap)) as pipeline:
-        add(pipeline, TokenSequence(0, [5, 6], 20), lambda _: None)
+        add(pipeline, TokenSequence(0, [5, 6], 20), lambda: None)
         for landed in range(4):
             await until_still(pipeline.monitor)
             assert (pipeline.monitor.stats().steps, len(device.calls)) == (
@@ -94,7 +91,7 @@ async def test_an_idle_pipeline_sleeps_until_work_arrives():
         with anyio.fail_after(30):
             await anyio.wait_all_tasks_blocked()
         assert not device.calls
-        add(pipeline, TokenSequence(0, [5, 6], 3), lambda _: None)
+        add(pipeline, TokenSequence(0, [5, 6], 3), lambda: None)
         await until(lambda: pipeline.monitor.stats().steps == 3)
         assert pipeline.monitor.stats().computed_tokens == 4
 
@@ -103,7 +100,7 @@ async def test_a_sequence_removed_by_a_neighbours_receiver_hears_no_more_of_that
     first, second = TokenSequence(0, [5], 5), TokenSequence(1, [6], 5)
     heard, calls = [], itertools.count()
     async with running(Pipeline(FakeDevice())) as pipeline:
-        add(pipeline, first, lambda _: next(calls) == 2 and remove(pipeline, second))
-        add(pipeline, second, heard.append)
+        add(pipeline, first, lambda: next(calls) == 2 and remove(pipeline, second))
+        add(pipeline, second, lambda: heard.append(second.tokens[-1]))
         await until(lambda: pipeline.monitor.stats().steps == 5)
     assert (len(heard), len(second.tokens)) == (2, 1 + 3)

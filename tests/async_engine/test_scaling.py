@@ -35,8 +35,9 @@ def serve(model, requests):
             choices[choice.sequence.key] = choice
             scheduler.add(choice.sequence)
     while step := scheduler.plan():
-        for output in scheduler.commit(Samples([100] * len(step.rows), frozenset(), {})):
-            choices[output.key].accept(output)
+        gains = scheduler.commit(Samples([100] * len(step.rows), frozenset(), {}))
+        for sequence in dict.fromkeys(gains.urgent + gains.others):
+            choices[sequence.key].catch_up()
     assert all(choice.finish_reason == "length" for choice in choices.values())
 
 

@@ -1,7 +1,7 @@
 """Steps a real scheduler over the fake model, checking what must hold at every moment."""
 
 import itertools
-from collections import defaultdict, deque
+from collections import deque
 
 from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.sampler.rows import NO_LOGPROBS
@@ -16,6 +16,10 @@ def prompt_of(length, family=0):
     return tuple(range(1000 * (family + 1), 1000 * (family + 1) + length))
 
 
+def progress(sequence):
+    return len(sequence.tokens), len(sequence.scores), len(sequence.prompt_scores), sequence.end
+
+
 class Driver:
     def __init__(
         self, scripts=None, *, blocks=64, slots=8, step_tokens=256, snapshots=None, speculate=False
@@ -27,7 +31,7 @@ class Driver:
         self.steps = []
         self.in_flight = deque()
         self.ends = {}
-        self._outputs = defaultdict(list)
+        self._sequences = []
         self._keys = itertools.count()
 
     @property
@@ -38,6 +42,7 @@ class Driver:
         key = next(self._keys)
         sequence = TokenSequence(key, list(prompt), max_tokens, settings or Settings(), **fields)
         self.scheduler.add(sequence)
+        self._sequences.append(sequence)
         return sequence
 
     def abort(self, sequence):
@@ -52,6 +57,10 @@ class Driver:
             assert all(span.token_ids for span in step.spans)
             busy_slots = {span.slot for earlier in self.in_flight for span in earlier.spans}
             assert busy_slots.isdisjoint(setup.slot for setup in step.setups)
+            seated = {seat.slot: seat.sequence for seat in self.scheduler.running.values()}
+            for row in step.rows:
+                assert row.position - seated[row.slot].prompt_length < seated[row.slot].allowance
+            assert not any(seated[span.slot].is_held for span in step.spans)
             self._check_writes(step)
             self.steps.append(step)
             self.in_flight.append(step)
@@ -59,14 +68,18 @@ class Driver:
         return step
 
     def land(self):
-        outputs = self.scheduler.commit(self.model.run(self.in_flight.popleft()))
-        for output in outputs:
-            assert output.key not in self.ends
-            self._outputs[output.key].append(output)
-            if output.end:
-                self.ends[output.key] = output.end
+        running = [seat.sequence for seat in self.scheduler.running.values()]
+        before = {sequence: progress(sequence) for sequence in self._sequences}
+        gains = self.scheduler.commit(self.model.run(self.in_flight.popleft()))
+        gained = [sequence for sequence in before if progress(sequence) != before[sequence]]
+        for sequence in gained:
+            assert sequence in running
+            assert sequence.key not in self.ends
+            assert sequence in (gains.urgent if sequence.end else gains.urgent + gains.others)
+            if sequence.end:
+                self.ends[sequence.key] = sequence.end
         self._check_accounts()
-        return outputs
+        return gained
 
     def advance(self, steps=1):
         """Land steps as the pipeline does, each with the next one already in flight."""
@@ -85,11 +98,10 @@ class Driver:
         assert all(sequence.is_held for sequence in [*seated, *self.scheduler.waiting.values()])
 
     def output(self, sequence):
-        outputs = self._outputs[sequence.key]
-        return [output.token_id for output in outputs if output.token_id is not None]
+        return sequence.tokens[sequence.prompt_length :]
 
     def prompt_scores(self, sequence):
-        return [scores for output in self._outputs[sequence.key] for scores in output.prompt_scores]
+        return list(sequence.prompt_scores)
 
     def assert_as_if_alone(self, *sequences):
         for sequence in sequences:
@@ -107,7 +119,7 @@ class Driver:
                 assert self.ends[sequence.key] == ("stop" if stopped else natural_end)
             assert output == wanted_output
             assert prompt_scores == wanted_scores
-            scores = [output.scores for output in self._outputs[sequence.key] if output.scores]
+            scores = list(sequence.scores)
             if sequence.logprobs == NO_LOGPROBS:
                 assert not scores
             else:
@@ -134,7 +146,6 @@ class Driver:
         """Exactly the blocks and slots of seats and of steps in flight are taken."""
         scheduler, pool = self.scheduler, self.scheduler.pool
         for seat in scheduler.running.values():
-            assert seat.length - seat.sequence.prompt_length <= seat.sequence.allowance
             # A block is offered to others only once its last token is really written.
             for index, block in enumerate(seat.blocks[: seat.indexed_blocks], 1):
                 written, _ = self.model.kv[block, BLOCK_SIZE - 1]

@@ -17,7 +17,6 @@ from headrace.loading import LoadedModel
 from headrace.pipeline import Pipeline
 from headrace.requests.admission import admit
 from headrace.requests.local_stream import LocalStream
-from headrace.requests.waker import Waker
 from headrace.sampler.rows import NO_LOGPROBS
 from tests.support.fake_device import FAIL, TOKENS, FakeDevice, FakeGrammar, fake_masks, until_still
 
@@ -72,10 +71,11 @@ class Reader:
             got = [token for delta in deltas for token in delta.token_ids]
             got_text = "".join(delta.text for delta in deltas)
             assert got == ids[: len(got)]
-            assert text.startswith(got_text)
             assert len(got) <= self.allowance
             assert not any(delta.finish_reason for delta in deltas[:-1])
             end = deltas[-1].finish_reason if deltas else None
+            # An abort gives out what was held back as the possible start of a stop string.
+            assert got_text == _text(got) if end == "abort" else text.startswith(got_text)
             if end in ("stop", "length"):
                 assert (got, got_text) == (ids, text)
             elif end == "abort":
@@ -118,14 +118,14 @@ class Interleavings(RuleBasedStateMachine):
         step_tokens=st.sampled_from([64, 17, 5]),
         overlap=st.sampled_from([True, True, False]),
         speculate=st.booleans(),
+        visits=st.sampled_from([1, 4]),
         first=st.lists(arrivals, min_size=2, max_size=3),
     )
-    def start(self, slots, step_tokens, overlap, speculate, first):
-        async def build():
-            return Pipeline(self.device, overlap=overlap, speculate=speculate), Waker()
+    def start(self, slots, step_tokens, overlap, speculate, visits, first):
+        self.exits.enter_context(patch("headrace.requests.waker.VISITS_PER_TURN", visits))
 
-        async def run():
-            await asyncio.gather(self.pipeline.run(), self.waker.run())
+        async def build():
+            return Pipeline(self.device, overlap=overlap, speculate=speculate)
 
         self.device = FakeDevice(SCRIPTS, blocks=BLOCKS, slots=slots, step_tokens=step_tokens)
         self.device.hold()
@@ -133,8 +133,8 @@ class Interleavings(RuleBasedStateMachine):
         self.model = LoadedModel(
             self.device, self.tokenizer, 128, ROOM, SamplingParams(), frozenset(), grammars
         )
-        self.pipeline, self.waker = self.loop.run_until_complete(build())
-        self.stages = self.loop.create_task(run())
+        self.pipeline = self.loop.run_until_complete(build())
+        self.stages = self.loop.create_task(self.pipeline.run())
         for arrival in first:
             self.arrive(arrival)
 
@@ -149,7 +149,7 @@ class Interleavings(RuleBasedStateMachine):
         params = SamplingParams(**fields, stop=stop or ())
         wanted = [_cut(ids, params.stop_token_ids, stop) for ids in alone]
         token_ids, choices = admit(self.model, prompt, params, window)
-        stream = LocalStream(self.pipeline, self.waker, token_ids, choices)
+        stream = LocalStream(self.pipeline.scheduler, self.pipeline.waker, token_ids, choices)
         self.readers.append(Reader(stream, choices, wanted, window))
         if eager:
             self.read(0, once=False)
@@ -209,7 +209,7 @@ class Interleavings(RuleBasedStateMachine):
         assert (stats.running, stats.waiting, stats.held_blocks) == (0, 0, 0)
         assert stats.free_blocks + stats.cached_blocks == BLOCKS
         assert len(set(self.pipeline.scheduler.free_slots)) == self.device.capacity.slots
-        assert not self.pipeline.receivers
+        assert not self.pipeline.waker.receivers
         assert self.device.most_in_flight <= 2
 
     def _pick(self, who):

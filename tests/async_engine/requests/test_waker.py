@@ -1,30 +1,43 @@
 """Many readers cannot keep the stages from the loop."""
 
+from functools import partial
+
 import anyio
 import pytest
 from anyio.lowlevel import checkpoint
 
 from headrace import AsyncEngine, EngineError, SamplingParams
-from headrace.requests.waker import READERS_PER_TURN, Waker
+from headrace.requests.waker import VISITS_PER_TURN, Waker
+from headrace.scheduling.plan import Gains
 from tests.support.fake_device import FakeDevice, until
 
 pytestmark = pytest.mark.anyio
 
-CROWD = 10 * READERS_PER_TURN
+CROWD = 20 * VISITS_PER_TURN
 
 
-async def test_readers_wake_in_order_and_a_few_in_each_turn():
-    waker, readers, woken = Waker(), [anyio.Event() for _ in range(CROWD)], [0]
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(waker.run)
-        for reader in readers:
-            waker.wake_soon(reader)
-        while woken[-1] < CROWD:
-            await checkpoint()
-            woken.append(sum(reader.is_set() for reader in readers))
-            assert all(reader.is_set() for reader in readers[: woken[-1]])
-            assert woken[-1] - woken[-2] <= READERS_PER_TURN
-        tasks.cancel_scope.cancel()
+def crowded_waker():
+    waker, visited = Waker(), []
+    waker.receivers = {key: partial(visited.append, key) for key in range(2 * CROWD)}
+    return waker, visited
+
+
+def test_streams_are_visited_in_turns_however_often_they_gain():
+    waker, visited = crowded_waker()
+    for turn in range(1, 41):
+        waker.note(Gains([], list(range(CROWD))))
+        waker.visit_some()
+        assert len(visited) == turn * VISITS_PER_TURN
+    assert visited == 2 * list(range(CROWD))
+
+
+def test_a_first_or_last_token_does_not_wait_for_the_round_and_does_not_stop_it():
+    waker, visited = crowded_waker()
+    waker.note(Gains([], list(range(CROWD))))
+    waker.visit_some()
+    waker.note(Gains(list(range(CROWD, 2 * CROWD)), []))
+    waker.visit_some()
+    assert {CROWD, VISITS_PER_TURN} <= set(visited)
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -59,12 +72,3 @@ async def test_crowd_gets_every_token_in_fewer_deltas_or_else_the_failure(
     else:
         assert [[t for ids in outcome for t in ids] for outcome in outcomes] == [alone] * CROWD
         assert sum(map(len, outcomes)) < CROWD * 20
-
-
-async def test_a_reader_that_is_due_while_the_other_stages_still_stop_is_woken():
-    waker, reader = Waker(), anyio.Event()
-    with anyio.CancelScope() as scope:
-        scope.cancel()
-        await waker.run()
-    waker.wake_soon(reader)
-    assert reader.is_set()

@@ -36,11 +36,11 @@ def test_a_paused_sequence_gives_way_before_a_younger_one():
         driver.add(prompt_of(length, family), 10) for family, length in enumerate([2, 12, 2])
     )
     driver.advance()
-    paused.paused = True
+    driver.scheduler.set_paused(paused, True)
     driver.finish()
     assert list(driver.scheduler.waiting) == [paused.key]
     assert driver.scheduler.preemptions == 1
-    paused.paused = False
+    driver.scheduler.set_paused(paused, False)
     driver.finish()
     driver.assert_as_if_alone(paused, growing, youngest)
 
@@ -50,7 +50,7 @@ def test_a_paused_sequence_gives_way_to_a_newcomer(limit):
     driver = Driver(**limit)
     paused = driver.add(prompt_of(2), 10)
     driver.advance()
-    paused.paused = True
+    driver.scheduler.set_paused(paused, True)
     newcomer = driver.add(prompt_of(2, family=1), 10)
     driver.finish()
     driver.assert_as_if_alone(newcomer)
@@ -62,11 +62,11 @@ def test_preemption_with_a_step_in_flight_loses_and_doubles_nothing(moment):
     victim = driver.add(prompt_of(35), 12, PENALISED, logprobs=1, prompt_logprobs=2)
     driver.advance(moment)
     assert driver.in_flight
-    victim.paused = True
+    driver.scheduler.set_paused(victim, True)
     intruder = driver.add(prompt_of(20, family=1), 2)
     driver.finish()
     assert driver.scheduler.preemptions == 1
-    victim.paused = False
+    driver.scheduler.set_paused(victim, False)
     driver.finish()
     driver.assert_as_if_alone(victim, intruder)
     assert victim.cached_tokens == 0  # Finding its own blocks again saved the caller nothing.

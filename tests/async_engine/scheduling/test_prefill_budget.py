@@ -195,6 +195,6 @@ def test_limit_binds_only_beside_a_stream_and_leaves_no_stream_out():
     sequences = [driver.add(prompt_of(50, family), 1) for family in (1, 2)]
     driver.finish()
 
-    sizes = [[len(span.token_ids) for span in step.spans] for step in driver.steps]
+    sizes = [[len(span.token_ids) for span in sorted(step.spans)] for step in driver.steps]
     assert sizes == [[100], [1], [1, 10], [1, 10], [1, 10], [20, 50]]
     driver.assert_as_if_alone(stream, *sequences)

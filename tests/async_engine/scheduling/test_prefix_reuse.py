@@ -69,7 +69,7 @@ def test_nobody_waits_for_a_prefix_whose_writer_is_paused():
     driver = Driver(step_tokens=8)
     writer = driver.add(prompt_of(40), 2)
     driver.advance()
-    writer.paused = True
+    driver.scheduler.set_paused(writer, True)
     assert len(driver.output(run(driver, prompt_of(40), 2))) == 2
 
 

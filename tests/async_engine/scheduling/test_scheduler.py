@@ -9,7 +9,7 @@ from tests.support.scheduler_driver import Driver, prompt_of
 
 
 def shape(step):
-    return [(span.start, len(span.token_ids)) for span in step.spans]
+    return [(span.start, len(span.token_ids)) for span in sorted(step.spans)]
 
 
 def test_the_next_step_is_planned_before_its_token_is_known():
@@ -149,11 +149,11 @@ def test_a_paused_sequence_stands_still_while_others_go_on():
     driver = Driver()
     slow, fast = driver.add(prompt_of(5), 20), driver.add(prompt_of(5, family=1), 20)
     driver.advance(3)
-    slow.paused = True
+    driver.scheduler.set_paused(slow, True)
     driver.finish()
     assert len(driver.output(slow)) == 4
     driver.assert_as_if_alone(fast)
-    slow.paused = False
+    driver.scheduler.set_paused(slow, False)
     driver.finish()
     driver.assert_as_if_alone(slow)
     assert driver.scheduler.preemptions == 0

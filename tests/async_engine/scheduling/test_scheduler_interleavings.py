@@ -81,11 +81,11 @@ class Interleavings(RuleBasedStateMachine):
     @rule(who=anyone)
     def pause_or_resume(self, who):
         sequence = self._pick(who)
-        sequence.paused = not sequence.paused
+        self.driver.scheduler.set_paused(sequence, not sequence.paused)
 
     @rule(who=anyone, tokens=st.sampled_from([1, 2, 5]))
     def credit(self, who, tokens):
-        self._pick(who).allowance += tokens
+        self.driver.scheduler.credit(self._pick(who), tokens)
 
     @rule(tokens=st.sampled_from([1, 3, 16, 64]))
     def limit_prefill(self, tokens):
@@ -95,7 +95,7 @@ class Interleavings(RuleBasedStateMachine):
     @rule(request=requests)
     def follow_one_that_pauses(self, request):
         leader = [*self.driver.scheduler.running.values()][-1].sequence
-        leader.paused = True
+        self.driver.scheduler.set_paused(leader, True)
         self.arrive((leader.tokens[: leader.prompt_length], request))
 
     @precondition(lambda self: len(self.driver.in_flight) < 2)
@@ -117,7 +117,8 @@ class Interleavings(RuleBasedStateMachine):
             return
         self.driver.finish()
         for sequence in self.sequences:
-            sequence.paused, sequence.allowance = False, ROOM
+            self.driver.scheduler.set_paused(sequence, False)
+            self.driver.scheduler.credit(sequence, ROOM)
         self.driver.finish()
         self.driver.assert_as_if_alone(*self.sequences)
         self.driver.assert_all_given_back()

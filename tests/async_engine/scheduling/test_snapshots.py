@@ -54,7 +54,7 @@ def test_no_chunk_is_cut_for_a_snapshot_and_few_are_saved(step_tokens):
     plain, recurrent = (Driver(snapshots=pool, step_tokens=step_tokens) for pool in (None, 8))
     for driver in (plain, recurrent):
         together(driver, [prompt_of(200), prompt_of(200, family=1)], max_tokens=100)
-    assert [[*step.spans] for step in recurrent.steps] == [[*step.spans] for step in plain.steps]
+    assert [{*step.spans} for step in recurrent.steps] == [{*step.spans} for step in plain.steps]
     assert saves(recurrent) == 2 * 3
 
 
@@ -179,7 +179,7 @@ def test_blocks_that_were_computed_again_leave_a_whole_chain(first_is_running):
     driver.finish()
     assert second.cached_tokens == 0
     run(driver, prompt_of(14 * 16 - 1, family=3), 1)  # This evicts the first one's blocks.
-    second.allowance = 20
+    driver.scheduler.credit(second, 8)
     driver.finish()
     driver.assert_as_if_alone(first, second)
     assert run(driver, [*second.tokens, 5], 1).cached_tokens == 112
@@ -190,7 +190,7 @@ def test_a_preempted_sequence_resumes_from_its_last_snapshot():
         paced = driver.add(prompt_of(100), 200, allowance=length)
         driver.finish()
         run(driver, prompt_of(20, family=1), 1)
-        paced.allowance = 200
+        driver.scheduler.credit(paced, 200 - length)
         driver.finish()
         driver.assert_as_if_alone(paced)
         assert (driver.scheduler.preemptions, paced.cached_tokens) == (1, 0)
@@ -203,7 +203,8 @@ def test_a_reply_that_is_read_again_saves_only_its_end():
     paced = driver.add(prompt_of(10), 301, allowance=300)
     driver.finish()
     run(driver, prompt_of(380, family=1), 1)
-    saved, paced.allowance = saves(driver), 301
+    saved = saves(driver)
+    driver.scheduler.credit(paced, 1)
     driver.finish()
     driver.assert_as_if_alone(paced)
     assert saves(driver) - saved == 2
