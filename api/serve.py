@@ -94,7 +94,7 @@ async def serve(
         gc.freeze()
         # A step of 256 streams allocates a few thousand short-lived containers. Survivors move on
         # at once, since a pause is as long as what has piled up, and full collections stay rare.
-        gc.set_threshold(5_000, 0, 100)
+        gc.set_threshold(300, 0, 100_000)
         served.attach(engine)
         log.info(
             "ready",

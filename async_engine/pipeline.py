@@ -43,7 +43,7 @@ class Pipeline:
         self.monitor = Monitor(self.scheduler, self._steps, trace)
         self._device = device
         self._overlap = overlap
-        self._output_left = Signal()
+        self._output_due = Signal()
         self._prefill_budget = PrefillBudget()
         self._masks = MaskThread(usable_cores())
         # Keeps the device's order at forward N, sample N, forward N+1.
@@ -61,7 +61,7 @@ class Pipeline:
                 stages.start_soon(self._forward, planned, to_sample)
                 stages.start_soon(self._sample, unsampled, to_output)
                 stages.start_soon(self._output, sampled)
-                stages.start_soon(self._finish_output)
+                stages.start_soon(self._hand_out)
 
     async def _schedule(self, outbox: Outbox[Step]) -> None:
         """Choose the next step's tokens, before those of the step ahead of it are known."""
@@ -91,6 +91,7 @@ class Pipeline:
             if step.constraints:
                 # A grammar's mask follows from the last token, and is made while forward runs.
                 await self._steps.wait_for_commits()
+                self._steps.note_stages_wait()
                 with self.monitor.timing("sample"):
                     masks = await self._masks.make(step.constraints)
             with self.monitor.timing("sample"):
@@ -108,19 +109,24 @@ class Pipeline:
                 self._prefill_budget.observe(step, landed.finished - landed.started)
             self._steps.note_committed()
             await self._steps.wait_until_device_is_fed()
-            with self.monitor.delivering():
-                self.waker.note(gains)
-                self.waker.visit_some()
-                while self.waker.has_work and not self._overlap:
-                    self.waker.visit_some()
+            is_behind = self.waker.has_work
+            self.waker.note(gains)
+            if not is_behind:
+                self._visit_some()
+            while self.waker.has_work and not self._overlap:
+                self._visit_some()
             if self.waker.has_work:
-                self._output_left.send()
+                self._output_due.send()
 
-    async def _finish_output(self) -> None:
-        """Serve the rest of a crowd a few at a time, between the turns of the stages."""
+    async def _hand_out(self) -> None:
+        """The rest of `_output`: make text and wake readers, in the time that the stages leave."""
         while True:
-            await self._output_left.wait()
+            await self._output_due.wait()
             while self.waker.has_work:
-                with self.monitor.delivering():
-                    self.waker.visit_some()
+                await self._steps.give_way()
+                self._visit_some()
                 await checkpoint()
+
+    def _visit_some(self) -> None:
+        with self.monitor.delivering():
+            self.waker.visit_some()

@@ -32,7 +32,7 @@ class ResponseRun:
         self._scope = scope
         self._body = body
         self._cancelled = False
-        self._is_over = anyio.Event()
+        self._end_soon: Callable[[], None] | None = None
         self._waiting: anyio.CancelScope | None = None
         self._stream: Stream | None = None
         self._output_ids: list[int] = []
@@ -42,9 +42,11 @@ class ResponseRun:
     def cancel(self) -> None:
         """End the response as cancelled, whether or not it has begun."""
         self._cancelled = True
-        self._is_over.set()
         if self._stream is not None:
             self._stream.abort()
+        if end_soon := self._end_soon:
+            self._end_soon = None
+            end_soon()
         if self._waiting is not None:
             self._waiting.cancel()
 
@@ -97,13 +99,17 @@ class ResponseRun:
                 self._stream = stream
                 self._open(request, response)
                 end = partial(self._end, request, history, stream, response)
-                if self._cancelled:
-                    stream.abort()
                 try:
                     async with anyio.create_task_group() as tasks:
-                        start_task(tasks, self._end_when_cancelled, stream, response, end)
-                        await self._relay(stream, response, events, send, window)
-                        self._is_over.set()
+                        self._end_soon = partial(
+                            start_task, tasks, self._end_aborted, stream, response, end
+                        )
+                        if self._cancelled:
+                            self.cancel()
+                        try:
+                            await self._relay(stream, response, events, send, window)
+                        finally:
+                            self._end_soon = None
                 finally:
                     # Also on a disconnect: a client may come back and go on from what it heard.
                     end()
@@ -135,14 +141,13 @@ class ResponseRun:
         except Exception as failure:
             self.failure = self.failure or report(failure)
 
-    async def _end_when_cancelled(
+    async def _end_aborted(
         self, stream: Stream, response: Response, end: Callable[[], None]
     ) -> None:
         """The relay may be stuck on a client that has stopped reading, and a child cannot wait.
 
         Cancelling that write would not do: aiohttp shares one waiter among a socket's writers.
         """
-        await self._is_over.wait()
         await self._relay(stream, response, iter(()), None)
         end()
 

@@ -73,14 +73,12 @@ class Cursor:
         del self._seen[: self.position], self._shown[: self.position]
         self.position = 0
 
-    def emit_until(self, kind: PartKind, stops: str) -> Reading[None]:
-        """Emit text as it arrives, up to one of `stops`, with the whitespace before it held."""
+    def emit_until(self, kind: PartKind, stop: str) -> Reading[None]:
+        """Emit text as it arrives, up to the character `stop`, with the whitespace before it held."""
         while True:
-            end = self.position
-            while end < len(self._seen) and self._seen[end] not in stops:
-                end += 1
-            last = end
-            while stops and last > self.position and self._seen[last - 1].isspace():
+            ahead = self._seen[self.position :]
+            last = end = self.position + (ahead.index(stop) if stop in ahead else len(ahead))
+            while stop and last > self.position and self._seen[last - 1].isspace():
                 last -= 1
             if last > self.position:
                 self.position = last

@@ -1,7 +1,5 @@
 """How far the steps have come, for the stages that must wait for each other."""
 
-import anyio
-
 from headrace.signals import Signal
 
 
@@ -12,24 +10,31 @@ class StepsInFlight:
         self.planned = self.sampled = self.committed = 0
         self._most = most
         self._next_commit = Signal()
-        self._device_fed = anyio.Event()
+        self._is_refilling = self._is_device_hungry = False
+        self._eased = Signal()
 
     def note_planned(self) -> None:
         self.planned += 1
 
     def note_nothing_to_plan(self) -> None:
-        if self.planned == self.sampled:
-            self._device_fed.set()
+        self._is_device_hungry &= self.planned > self.sampled
+        self.note_stages_wait()
 
     def note_sampled(self) -> None:
         self.sampled += 1
-        self._device_fed.set()
+        self._is_device_hungry = False
+        self.note_stages_wait()
+
+    def note_stages_wait(self) -> None:
+        """For now, they need no more turns of the loop."""
+        self._is_refilling = False
+        self._eased.send()
 
     def note_committed(self) -> None:
         self.committed += 1
         self._next_commit.send()
-        if self._most > 1 and self.committed == self.sampled:
-            self._device_fed = anyio.Event()
+        self._is_refilling = True
+        self._is_device_hungry = self._most > 1 and self.committed == self.sampled
 
     async def wait_for_room(self) -> None:
         while self.planned - self.committed == self._most:
@@ -46,4 +51,10 @@ class StepsInFlight:
         tokens, for a draft or a grammar's mask, cannot be, and the device would stand idle if the
         host made text first. With one step in flight that idling is what was asked for.
         """
-        await self._device_fed.wait()
+        while self._is_device_hungry:
+            await self._eased.wait()
+
+    async def give_way(self) -> None:
+        """After a commit, leave the loop to the stages while they pass the next step along."""
+        if self._is_refilling:
+            await self._eased.wait()

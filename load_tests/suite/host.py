@@ -92,7 +92,7 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
 
 async def _steady(bench: Bench, server: Server, streams: int) -> _Sample:
     """From the last stream's first token to the first stream's last."""
-    run, seconds = await _run(server, bench.size(LONG_REPLY), streams, streams)
+    run, seconds = await _run(server, [bench.size(LONG_REPLY)] * streams, streams)
     start = max(each.frame_times[0] for each in run.exchanges)
     end = min(each.frame_times[-1] for each in run.exchanges)
     if start >= end:
@@ -101,20 +101,20 @@ async def _steady(bench: Bench, server: Server, streams: int) -> _Sample:
 
 
 async def _churning(bench: Bench, server: Server, streams: int) -> _Sample:
-    """From the first reply's end to the last request's start."""
-    run, seconds = await _run(
-        server, bench.size(SHORT_REPLY), SHORT_REPLIES_EACH * streams, streams
-    )
-    return _Sample(run, seconds, run.exchanges[streams].planned, run.exchanges[-1].planned)
+    """Each reply's end starts a request. The first replies' lengths spread those ends evenly."""
+    tokens = bench.size(SHORT_REPLY)
+    first = [1 + stream * tokens // streams for stream in range(streams)]
+    run, seconds = await _run(server, first + [tokens] * SHORT_REPLIES_EACH * streams, streams)
+    return _Sample(run, seconds, run.exchanges[2 * streams].planned, run.exchanges[-1].planned)
 
 
-async def _run(server: Server, tokens: int, requests: int, streams: int) -> tuple[Run, float]:
+async def _run(server: Server, replies: Sequence[int], streams: int) -> tuple[Run, float]:
     # The ids come beside the text, since a frame does not say otherwise how many tokens it holds.
-    conversations = random_ids(PROMPT_TOKENS, tokens, return_token_ids=True)
+    turns = [next(random_ids(PROMPT_TOKENS, tokens, return_token_ids=True)) for tokens in replies]
     async with remote(server.url, "websocket") as target:
         await run_exactly(target, random_ids(PROMPT_TOKENS, 4), streams, streams)  # Opens sockets.
         before = server.cpu_seconds()
-        run = await run_exactly(target, conversations, requests, streams)
+        run = await run_exactly(target, iter(turns), len(turns), streams)
         return run, server.cpu_seconds() - before
 
 

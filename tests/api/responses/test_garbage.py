@@ -55,7 +55,7 @@ async def leave_a_completion(http, stage):
 
 
 async def fail_a_completion(http, stage):
-    with patch.object(Choice, "accept", side_effect=ValueError):
+    with patch.object(Choice, "catch_up", side_effect=ValueError):
         async with http.post("/v1/completions", json={"prompt": "hi"}) as reply:
             assert reply.status == 500
 

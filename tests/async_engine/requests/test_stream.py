@@ -6,6 +6,7 @@ import pytest
 from headrace import AsyncEngine, GenerationError, SamplingParams
 from headrace.chat.tokenizer import Tokenizer
 from headrace.interface import MAX_UNREAD_TOKENS
+from headrace.requests.waker import Waker
 from headrace.text.stream import TextStream
 from tests.support.fake_device import FAIL, FakeDevice, until, until_idle, until_still
 
@@ -172,3 +173,19 @@ async def test_a_cancelled_read_loses_no_delta(tiny_llama, monkeypatch):
             await anext(stream)
         assert scope.cancelled_caught
         assert len(ids_of([delta async for delta in stream])) == 4
+
+
+@pytest.mark.parametrize("how", ["abort", "fail"])
+async def test_tokens_that_wait_for_a_visit_are_not_lost_at_an_early_end(
+    tiny_llama, monkeypatch, how
+):
+    device = FakeDevice().install(monkeypatch)
+    async with AsyncEngine(tiny_llama) as engine:
+        whole = await engine.generate([5, 6], greedy(9))
+        monkeypatch.setattr(Waker, "note", lambda *_: None)
+        device.hold(after=5)
+        async with engine.stream([5, 6], greedy(9)) as stream:
+            await until(lambda: engine.stats().steps == 9 + 5)
+            stream.abort() if how == "abort" else stream.fail(GenerationError("gone"))
+            assert (await anext(stream)).token_ids == whole.token_ids[:5]
+        device.release()
