@@ -74,7 +74,7 @@ class Cursor:
         self.position = 0
 
     def emit_until(self, kind: PartKind, stop: str) -> Reading[None]:
-        """Emit text as it arrives, up to the character `stop`, with the whitespace before it held."""
+        """Emit text as it arrives, up to the character `stop`. Whitespace before it is held."""
         while True:
             ahead = self._seen[self.position :]
             last = end = self.position + (ahead.index(stop) if stop in ahead else len(ahead))

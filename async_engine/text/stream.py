@@ -112,4 +112,4 @@ def _last_bytes(texts: Sequence[str]) -> bytes:
     # The mark for a broken character can come of any byte.
     if any(text.endswith("\N{REPLACEMENT CHARACTER}") for text in texts):
         return bytes(range(256))
-    return bytes({text[-1].encode()[-1] for text in texts})
+    return bytes({text[-1].encode(errors="surrogatepass")[-1] for text in texts})

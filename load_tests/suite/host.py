@@ -74,7 +74,7 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
     ]
     yield ratio_row("server CPU per token", "µs", "the load generator", costs)
     yield TableRow(
-        f"device idle, as requests of {PROMPT_TOKENS} + {bench.size(SHORT_REPLY)} tokens come and go",
+        f"device idle as requests of {PROMPT_TOKENS} + {bench.size(SHORT_REPLY)} come and go",
         f"{_idle(churned, churning):.1%}",
         f"at {median(sample.tokens_per_s for sample in churning):,.0f} tokens a second",
     )

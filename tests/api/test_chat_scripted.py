@@ -150,7 +150,7 @@ async def test_logprobs_as_ids_make_no_text(model, monkeypatch):
         return len(spelled), choice
 
     scored = {"logprobs": True, "top_logprobs": 5}
-    for_the_answer, _ = await spellings()
+    for_the_answer = len(token_ids) - 1  # The stop token is not shown.
     with_labels, _ = await spellings(**scored)
     with_ids, choice = await spellings(**scored, return_tokens_as_token_ids=True)
     with_no_text, bare = await spellings(**scored, detokenize=False)
