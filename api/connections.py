@@ -69,6 +69,11 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.open.discard(self)
         self._http.connection_lost(error)
+        # Each of these closes a cycle, which only a full garbage collection would free.
+        self._http = asyncio.Protocol()
+        vars(self.transport).pop("_read_ready_cb", None)
+        if error:
+            error.__traceback__ = None
 
     def data_received(self, data: bytes) -> None:
         self._http.data_received(data)

@@ -92,9 +92,9 @@ async def serve(
             return 1
         # Torch and transformers leave a large heap that every full collection would walk.
         gc.freeze()
-        # A step of 256 streams allocates a few thousand short-lived containers. Survivors move on
-        # at once, since a pause is as long as what has piled up, and full collections stay rare.
-        gc.set_threshold(300, 0, 100_000)
+        # A pause is as long as what has piled up, so young objects are collected often and only
+        # once or twice. Connections leave no cycles, so a full collection can be very rare.
+        gc.set_threshold(300, 0, 20_000)
         served.attach(engine)
         log.info(
             "ready",

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from headrace.checks import check_token_ids
 from headrace.sampler.params import SamplingParams
 
+_NO_TOKENS: frozenset[int] = frozenset()
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
@@ -47,9 +49,10 @@ def settings_for_choices(
     check_token_ids("logit_bias", bias, vocab_size)
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     top_k = _first_set(params.top_k, defaults.top_k, 0)
-    stop_token_ids = frozenset(params.stop_token_ids).union(
-        () if params.ignore_eos and not params.format_field else eos_token_ids
-    )
+    stop_token_ids = _NO_TOKENS if params.ignore_eos and not params.format_field else eos_token_ids
+    # Otherwise requests share one set, which stays in the processor's cache from step to step.
+    if params.stop_token_ids:
+        stop_token_ids = stop_token_ids.union(params.stop_token_ids)
     # An unseeded request gets a seed too, so that a preemption cannot change its tokens.
     seed = secrets.randbits(64) if params.seed is None else params.seed
     bias_items = tuple(bias.items())

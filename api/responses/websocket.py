@@ -44,6 +44,8 @@ async def _converse(service: Service, socket: web.WebSocketResponse) -> None:
             async for message in socket:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     await client_events.handle(message.data)
+                elif message.type is WSMsgType.ERROR:
+                    message.data.__traceback__ = None  # It ties what was read into a cycle.
                 received += 1
                 if received % _MESSAGES_PER_TURN == 0:
                     await checkpoint()
