@@ -1,6 +1,6 @@
-"""Made-up steps that reach every kernel variant, and the most working memory a step can take."""
+"""For a runner without graphs: steps that reach every kernel, and the most working memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,19 +12,12 @@ from headrace.scheduling.step import Span, Step
 
 
 def warm_up_steps(
-    capacity: Capacity, positions: int, vocab_size: int, token_counts: Iterable[int]
+    capacity: Capacity, positions: int, vocab_size: int
 ) -> Iterator[tuple[Step, Masks]]:
-    """They use block 0 alone. No sequence reads the states that they leave in the slots.
-
-    Each of `token_counts` gets a step of less than twice as many tokens, if a step can hold them.
-    """
+    """They use block 0 alone. No sequence reads the states that they leave in the slots."""
     rows = min(capacity.slots, capacity.step_tokens)
-    counts = (count for count in token_counts if count < capacity.step_tokens)
-    sizes = [
-        (min(rows, count), min(positions, -(-count // rows)))
-        for count in (capacity.step_tokens, *counts)
-    ]
-    for sequences, length in (*sizes, (1, 2), (1, 1)):
+    largest = rows, min(positions, -(-capacity.step_tokens // rows))
+    for sequences, length in (largest, (1, 2), (1, 1)):
         slots = range(sequences)
         yield (
             Step.of(

@@ -46,7 +46,7 @@ class HfCudaRunner:
         gpu.drop_cache()
         with on_out_of_memory("a step: lower step_tokens, max_running or context_length"):
             # What these steps take stays in torch's cache, so the pool is sized around it.
-            for step, masks in warm_up_steps(self.capacity, positions, vocab_size, ()):
+            for step, masks in warm_up_steps(self.capacity, positions, vocab_size):
                 self.forward(step)
                 self.sample(step, masks)()
 

@@ -50,6 +50,22 @@ async def test_engine_picks_cuda_and_matches_the_reference(model, overlap):
     assert [p.top[0].token_id for p in got] == [p.top[0].token_id for p in wanted]
 
 
+@pytest.mark.families
+async def test_drafts_are_checked_in_graphs_and_change_no_token(model):
+    # With two tokens to choose from, some guesses hold and some do not.
+    params = SamplingParams(seed=1, logit_bias={5: 30.0, 6: 29.0}, max_tokens=14)
+
+    async def run(**options):
+        limits = {"dtype": "float32", "max_running": 4, "step_tokens": 8}
+        async with AsyncEngine(model, **limits, **options) as engine:
+            return (await engine.generate([5, 5, 5, 6, 5, 5, 5], params)).token_ids, engine.stats()
+
+    (actual, stats), (expected, _) = await run(speculate=True), await run(device="reference")
+
+    assert actual == expected
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+
+
 @with_cpu_kernels
 async def test_int8_runs_on_the_gpu_only_if_that_is_named(model):
     async def run(**options):

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from headrace import AsyncEngine, SamplingParams
+from headrace.backends.cuda.graphs import StepGraphs
 from headrace.backends.cuda.runner import CudaRunner
+from headrace.backends.cuda.start_up import HEADROOM_BYTES
 from headrace.load_tests.gpu.serving import SHAPES
+from headrace.model.config import read_config
 from headrace.model.random_weights import RandomWeights
 from headrace.options import EngineOptions
 from headrace.scheduling.step import Span, Step
@@ -42,18 +45,20 @@ def synchronising_raises():
 )
 async def test_no_step_synchronises(tmp_path, shape, quantization):
     folder = save_real_shape(tmp_path, shape) if shape in FAMILY_SHAPES else SHAPES / shape
-    params = SamplingParams(
-        max_tokens=40, top_k=50, top_p=0.9, presence_penalty=0.5, logprobs=3, prompt_logprobs=0
-    )
+    plain = {"max_tokens": 40, "top_k": 50, "top_p": 0.9, "presence_penalty": 0.5}
+    # The first are drawn inside the graphs, and the second after them.
+    kinds = SamplingParams(**plain), SamplingParams(**plain, logprobs=3, prompt_logprobs=0)
     async with AsyncEngine(
         folder, load_format="dummy", device="cuda", quantization=quantization
     ) as engine:
         with synchronising_raises():
-            prompts = [random_tokens(1 + 9 * index, 1000, index) for index in range(37)]
-            results = await asyncio.gather(*(engine.generate(p, params) for p in prompts))
+            results = []
+            for params in kinds:
+                prompts = [random_tokens(1 + 9 * n, 1000, len(results) + n) for n in range(37)]
+                results += await asyncio.gather(*(engine.generate(p, params) for p in prompts))
             with pytest.raises(RuntimeError, match="synchroniz"):
                 torch.ones(1, device="cuda").item()
-    assert [len(result.token_ids) for result in results] == [40] * 37
+    assert [len(result.token_ids) for result in results] == [40] * 74
 
 
 @pytest.mark.parametrize(
@@ -101,6 +106,23 @@ def test_graph_gives_the_same_bits_whatever_routing_and_states_came_before(shape
 
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
+
+
+def test_graphs_take_little_more_memory_than_was_set_aside_for_them(monkeypatch):
+    gpu, model, promised = open_gpu(), read_config(SHAPES / "0.5b"), []
+    claim = StepGraphs.claim_memory
+
+    def noting(graphs):
+        to_come = claim(graphs)
+        promised.append(gpu.free_bytes() - to_come)
+        return to_come
+
+    monkeypatch.setattr(StepGraphs, "claim_memory", noting)
+    options = EngineOptions(kv_cache_bytes=32 << 20)
+    runner = CudaRunner(gpu, model, RandomWeights(), model.vocab_size, options)
+
+    assert runner.capacity.blocks > 1
+    assert gpu.free_bytes() > promised[0] - HEADROOM_BYTES // 2
 
 
 async def test_closing_gives_the_memory_back():
