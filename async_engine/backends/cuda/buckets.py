@@ -25,7 +25,7 @@ class Bucket(NamedTuple):
         return max(1, (self.tokens + chunks * (size - 1)) // size)
 
 
-class Buckets:
+class StepBuckets:
     def __init__(self, capacity: Capacity) -> None:
         most_rows = min(capacity.slots, capacity.step_tokens)
         self.row_sizes = _sizes(1, most_rows, _ROW_STRIDE)

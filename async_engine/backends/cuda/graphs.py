@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from headrace.backends.cuda.batch import BlockTables
-from headrace.backends.cuda.buckets import Bucket, Buckets
+from headrace.backends.cuda.buckets import Bucket, StepBuckets
 from headrace.backends.cuda.gpu import Gpu
 from headrace.backends.cuda.ops import CudaOps, Resident
 from headrace.backends.cuda.staging import Staging
@@ -28,7 +28,7 @@ class StepGraphs:
         self,
         gpu: Gpu,
         model: Model,
-        buckets: Buckets,
+        buckets: StepBuckets,
         resident: Resident,
         staging: Staging,
         tables: BlockTables,

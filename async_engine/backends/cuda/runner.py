@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.backends.cuda.attention import PagedAttention
 from headrace.backends.cuda.batch import BlockTables
-from headrace.backends.cuda.buckets import Buckets
+from headrace.backends.cuda.buckets import StepBuckets
 from headrace.backends.cuda.gpu import Gpu
 from headrace.backends.cuda.graphs import StepGraphs
 from headrace.backends.cuda.ops import Resident
@@ -84,7 +84,7 @@ class CudaRunner:
 
         attentions = {a: PagedAttention(a, dtype, gpu.processors) for a in model.parts(Attention)}
         tile_sizes = {attention.tile_tokens for attention in attentions.values()}
-        self._buckets = buckets = Buckets(self.capacity)
+        self._buckets = buckets = StepBuckets(self.capacity)
         with on_out_of_memory("a step: lower step_tokens, max_running or context_length"):
             self._sampler = sampler = TritonSampler(slots, vocab_size, device, gpu.upload)
             self._logits = torch.empty(slots, model.vocab_size, dtype=dtype, device=device)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.backends.cuda.batch import prefill_tiles, span_tiles
-from headrace.backends.cuda.buckets import Bucket, Buckets
+from headrace.backends.cuda.buckets import Bucket, StepBuckets
 from headrace.backends.cuda.start_up import DEFAULT_MAX_RUNNING, DEFAULT_STEP_TOKENS
 from headrace.scheduling.scheduler import Capacity
 from headrace.scheduling.step import Span, Step
@@ -23,7 +23,7 @@ def step_of(lengths, logit_rows):
 
 
 def test_usual_limits_take_seventy_graphs_of_the_layers_and_pad_little():
-    buckets = Buckets(USUAL)
+    buckets = StepBuckets(USUAL)
     assert (len(buckets.decode), len(buckets.mixed)) == (27, 43)
     for kind, stride in ((buckets.decode, 8), (buckets.mixed, 32)):
         for smaller, larger in pairwise(kind):
@@ -44,13 +44,13 @@ def test_usual_limits_take_seventy_graphs_of_the_layers_and_pad_little():
     ids=["decode", "a row short", "chunk", "full", "drafts", "scored prompt", "recurrent"],
 )
 def test_step_takes_the_smallest_bucket_of_its_kind(lengths, logit_rows, snapshots, expected):
-    buckets = Buckets(Capacity(1, USUAL.slots, USUAL.step_tokens, snapshots))
+    buckets = StepBuckets(Capacity(1, USUAL.slots, USUAL.step_tokens, snapshots))
     assert buckets.holding(step_of(lengths, logit_rows)) == expected
 
 
 @pytest.mark.parametrize(("slots", "step_tokens"), [(1, 1), (3, 70), (70, 3), (1100, 9000)])
 def test_head_is_never_larger_than_the_bucket_that_feeds_it(slots, step_tokens):
-    buckets = Buckets(Capacity(1, slots, step_tokens))
+    buckets = StepBuckets(Capacity(1, slots, step_tokens))
     assert [b for b in buckets.mixed if buckets.row_size(b.rows) != b.rows] == []
 
 
@@ -71,4 +71,4 @@ def test_prefill_tiles_cover_each_chunk_once_and_fit_the_tightest_bucket(lengths
 @pytest.mark.parametrize(("lengths", "logit_rows"), [([9], 0), ([1, 1, 1], 0), ([4], 3)])
 def test_step_beyond_the_limits_is_refused(lengths, logit_rows):
     with pytest.raises(ValueError, match="limits are 8 tokens and 2 of the others"):
-        Buckets(Capacity(1, 2, 8)).holding(step_of(lengths, logit_rows))
+        StepBuckets(Capacity(1, 2, 8)).holding(step_of(lengths, logit_rows))

@@ -53,7 +53,7 @@ async def test_engine_picks_cuda_and_matches_the_reference(model, overlap):
 @pytest.mark.families
 async def test_drafts_are_checked_in_graphs_and_change_no_token(model):
     # With two tokens to choose from, some guesses hold and some do not.
-    params = SamplingParams(seed=1, logit_bias={5: 30.0, 6: 29.0}, max_tokens=14)
+    params = SamplingParams(seed=1, logit_bias={5: 30.0, 6: 30.0}, max_tokens=14)
 
     async def run(**options):
         limits = {"dtype": "float32", "max_running": 4, "step_tokens": 8}
