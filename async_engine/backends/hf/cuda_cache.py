@@ -11,6 +11,7 @@ from headrace.backends.cuda.attention import PagedAttention
 from headrace.backends.cuda.batch import POSITION, SLOT, TOKEN_ID, Batch, BlockTables, pack_batch
 from headrace.backends.cuda.gpu import Gpu
 from headrace.backends.cuda.rope import rope_and_store
+from headrace.backends.cuda.splits import Division, SplitRule
 from headrace.backends.hf.attention import Call, PagedStep, Visibility
 from headrace.backends.torch_memory import allocate_kv
 from headrace.cache.block_pool import BLOCK_SIZE
@@ -54,10 +55,12 @@ class CudaCache:
         words = batch.tokens.T.long()
         given = words[TOKEN_ID.value]
         token_ids = torch.where(given == FED_BACK, self._last_tokens[words[SLOT.value]], given)
-        attend = partial(self._attend, batch)
+        attend = partial(self._attend, batch, {})
         return PagedStep(token_ids, words[POSITION.value], batch.logit_rows, attend)
 
-    def _attend(self, batch: Batch, index: int, call: Call) -> Tensor:
+    def _attend(
+        self, batch: Batch, divisions: dict[SplitRule, Division], index: int, call: Call
+    ) -> Tensor:
         if index == len(self._layers):
             self._layers.append(self._new_layer(call))
         layer, tables = self._layers[index], self._tables.blocks
@@ -67,7 +70,7 @@ class CudaCache:
         # With no rotations and no norms, it only stores.
         rope_and_store(batch.tokens, tables, projected, None, layer.kv, layer.attention, {})
         sinks = None if call.sinks is None else call.sinks.float()
-        attended = layer.launch(batch, tables, projected, layer.kv, sinks)
+        attended = layer.launch(batch, tables, projected, layer.kv, sinks, divisions)
         # Some models take a view of the result.
         return attended.view(len(attended), -1, dim)[:, :, : call.values.shape[2]].contiguous()
 

@@ -172,7 +172,12 @@ def test_chunked_attention_runs_in_a_context_of_one_chunk(tmp_path, context_leng
     [
         (cuda_runner, "TritonSampler", torch.OutOfMemoryError(), "slots: lower max_running"),
         (cuda_cache, "allocate_kv", torch.OutOfMemoryError(), "weights: use a smaller model"),
-        (cuda_cache, "rope_and_store", RuntimeError("Failed to find C compiler"), "install gcc"),
+        (
+            cuda_cache,
+            "rope_and_store",
+            RuntimeError("Failed to find C compiler"),
+            r"launcher \(Failed",
+        ),
     ],
 )
 async def test_machines_fault_is_not_blamed_on_the_model(

@@ -21,8 +21,8 @@ from tests.support.models import TINY, random_model
 from tests.support.strict_meta import StrictMeta, UploadingMetaGpu
 
 QUICK = "gpt2", "olmo3"
-# What sm_86 and sm_89 allow, the least of any supported card.
-SHARED_BYTES = 99 << 10
+# sm_80 stands for sm_86 and sm_89 too, which allow the least of any supported card.
+SHARED_BYTES = {"80": 99 << 10, "90": 227 << 10}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_every_tensor_is_on_the_device_and_no_step_waits_for_it(tmp_path, monkey
 
 
 @pytest.mark.families
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_real_shape_compiles_every_kernel_at_start_up(pytestconfig, shape, capability):
     # A process of its own, since Triton settles on interpreting or compiling as it is imported.
@@ -69,6 +69,7 @@ def test_real_shape_compiles_every_kernel_at_start_up(pytestconfig, shape, capab
     assert finished.returncode == 0, finished.stderr[-4000:]
     report = json.loads(finished.stdout)
     assert {"_rope_and_store", "_attend"} <= {kernel["name"] for kernel in report["warmed"]}
-    assert [k for k in report["warmed"] if k["shared"] > SHARED_BYTES or k["spills"]] == []
+    assert max(kernel["shared"] for kernel in report["warmed"]) <= SHARED_BYTES[capability]
+    assert [kernel for kernel in report["warmed"] if kernel["spills"]] == []
     assert report["launches_after_start_up"] > 100
     assert report["compiled_after_start_up"] == []
