@@ -2,7 +2,8 @@
 
 import gc
 import importlib.util
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,13 @@ def obstacle(index: int) -> str | None:
     if torch.cuda.get_device_capability(index) < OLDEST_CAPABILITY:
         return f"the {torch.cuda.get_device_name(index)} is older than Ampere"
     return None
+
+
+def wait_for(busy: Sequence[tuple[torch.cuda.Event, torch.cuda.Event]]) -> tuple[float, float]:
+    """Wait for the work between these marks. Its times are as if it had ended now, with no gaps."""
+    busy[-1][1].synchronize()
+    now = time.monotonic()
+    return now - sum(start.elapsed_time(end) for start, end in busy) / 1000, now
 
 
 class Gpu:

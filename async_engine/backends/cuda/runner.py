@@ -1,7 +1,6 @@
 """Sets the GPU up, and then turns steps into replays of graphs."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from torch import Tensor
 from headrace.backends.cuda.attention import PagedAttention
 from headrace.backends.cuda.batch import BlockTables
 from headrace.backends.cuda.buckets import StepBuckets
-from headrace.backends.cuda.gpu import Gpu
+from headrace.backends.cuda.gpu import Gpu, wait_for
 from headrace.backends.cuda.graphs import StepGraphs
 from headrace.backends.cuda.ops import Resident
 from headrace.backends.cuda.packing import CudaPlacer
@@ -151,12 +150,10 @@ class CudaRunner:
             raise ValueError("the step has no constraints, so its tokens were drawn without masks")
 
         def land() -> Landed:
-            busy[-1][1].synchronize()
-            now = time.monotonic()
-            seconds = sum(start.elapsed_time(end) for start, end in busy) / 1000
+            times = wait_for(busy)
             samples = Samples.from_records(records, step.rows)
             self._spare_buffers.append(buffers)
-            return Landed(samples, now - seconds, now)
+            return Landed(samples, *times)
 
         return land
 

@@ -1,10 +1,9 @@
 """Steps of a transformers model, on a GPU."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 
-from headrace.backends.cuda.gpu import Gpu
+from headrace.backends.cuda.gpu import Gpu, wait_for
 from headrace.backends.cuda.start_up import (
     DEFAULT_MAX_RUNNING,
     DEFAULT_STEP_TOKENS,
@@ -67,13 +66,10 @@ class HfCudaRunner:
         for setup in step.setups:
             self._sampler.set_up(setup)
         records = gpu.download(self._sampler.sample(self.logits, step.rows, masks))
-        copied = gpu.mark()
-        busy = (self._forward_marks, (started, copied))
+        busy = self._forward_marks, (started, gpu.mark())
 
         def land() -> Landed:
-            copied.synchronize()
-            now = time.monotonic()
-            seconds = sum(start.elapsed_time(end) for start, end in busy) / 1000
-            return Landed(Samples.from_records(records.numpy(), step.rows), now - seconds, now)
+            times = wait_for(busy)
+            return Landed(Samples.from_records(records.numpy(), step.rows), *times)
 
         return land
