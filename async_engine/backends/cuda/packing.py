@@ -17,12 +17,15 @@ from headrace.backends.torch_memory import TorchPlacer
 from headrace.model.pieces import Piece, Slab
 from headrace.model.quantized import Level, Quantized, Scheme
 
+# Stands for a tensor that a scheme lacks. Triton 3.6 cannot compile a test of a tuple with a None.
+_ABSENT = tl.constexpr(0)
+
 
 class PackedLevel(NamedTuple):
     """A `Level` and its `Factors`."""
 
-    blocks: Tensor
-    steps: Tensor | None
+    blocks: Tensor | tl.constexpr
+    steps: Tensor | tl.constexpr
     block: tl.constexpr
     group: tl.constexpr
 
@@ -31,14 +34,14 @@ class Packed(NamedTuple):
     """One argument of a kernel, which is compiled for its constants. Tensors are [row, ...]."""
 
     low: Tensor
-    high: Tensor | None
+    high: Tensor | tl.constexpr
     scale: PackedLevel
-    offset: PackedLevel | None
+    offset: PackedLevel
     bits: tl.constexpr
     unit: tl.constexpr
     """So many neighbouring codes share their factors, and a thread reads them in one load."""
     zero: tl.constexpr
-    table: Tensor | None
+    table: Tensor | tl.constexpr
     is_float: tl.constexpr
 
 
@@ -76,7 +79,7 @@ class CudaPlacer:
     def _packed(self, piece: Piece, scheme: Scheme, slabs: Iterable[Slab]) -> Packed:
         experts, inputs = piece.matrix.experts, piece.matrix.inputs
         packed = _allocate(scheme, experts * piece.rows, inputs, self._device)
-        levels = [level for level in (packed.scale, packed.offset) if level]
+        levels = (packed.scale, packed.offset)[: len(scheme.levels)]
         for expert, first, rows in slabs:
             assert isinstance(rows, Quantized)
             # The GPU does the packing, as it is much faster at it.
@@ -84,7 +87,7 @@ class CudaPlacer:
             for level, factors in zip(levels, rows.levels, strict=True):
                 pairs += (level.blocks, factors.blocks), (level.steps, factors.steps)
             for whole, slab in pairs:
-                if whole is not None and slab is not None:
+                if slab is not None:
                     halves = whole.view(experts, len(slab), -1, whole.shape[1])[expert]
                     halves[:, first : first + slab.shape[1]] = slab
         return packed
@@ -97,7 +100,7 @@ def _allocate(scheme: Scheme, rows: int, inputs: int, device: torch.device) -> P
         return torch.empty(rows, -(-inputs // width) * each, dtype=dtype, device=device)
 
     def level(level: Level) -> PackedLevel:
-        steps = empty(level.group, torch.int8) if level.group else None
+        steps = empty(level.group, torch.int8) if level.group else _ABSENT
         block = level.block or -(-inputs // unit) * unit
         return PackedLevel(
             empty(block, level.dtype), steps, tl.constexpr(block), tl.constexpr(level.group)
@@ -105,13 +108,13 @@ def _allocate(scheme: Scheme, rows: int, inputs: int, device: torch.device) -> P
 
     return Packed(
         empty(unit, torch.int32, unit * _low_bits(scheme) // 32),
-        empty(unit, torch.int32) if scheme.bits > _low_bits(scheme) else None,
+        empty(unit, torch.int32) if scheme.bits > _low_bits(scheme) else _ABSENT,
         level(scheme.scale),
-        level(scheme.offset) if scheme.offset else None,
+        level(scheme.offset) if scheme.offset else PackedLevel(*[_ABSENT] * 4),
         tl.constexpr(scheme.bits),
         tl.constexpr(unit),
         tl.constexpr(scheme.zero),
-        torch.tensor(scheme.table, dtype=torch.float32, device=device) if scheme.table else None,
+        torch.tensor(scheme.table, dtype=torch.float32, device=device) if scheme.table else _ABSENT,
         tl.constexpr(scheme.is_float),
     )
 

@@ -43,7 +43,7 @@ def _dequantized(
     places = tl.max_contiguous(rows * row_units + units, (1, 1, 1))
 
     words = tl.load(weight.low + places * unit_words + tl.arange(0, unit_words), inside, 0)
-    if weight.high is None:
+    if weight.bits == low_bits:
         codes = _fields(words, low_bits, 32 // low_bits)
     else:
         # Each step here makes four whole codes at once, a byte each.
@@ -62,9 +62,9 @@ def _dequantized(
         values *= scales * 2.0**120
     else:
         offsets = tl.zeros_like(scales)
-        if weight.offset is not None:
+        if isinstance(weight.offset.blocks, tl.tensor):
             offsets = _factors(weight.offset, rows, units * unit, inside, inputs)
-        if weight.table is not None:
+        if isinstance(weight.table, tl.tensor):
             table = tl.load(weight.table + tl.arange(0, 16))
             values = tl.gather(table, codes.reshape(codes.numel), 0).reshape(codes.shape)
         else:
@@ -97,7 +97,7 @@ def _factors(
 ) -> tl.tensor:
     blocks = rows * ((inputs + level.block - 1) // level.block) + columns // level.block
     factors = tl.load(level.blocks + blocks, inside, 0.0).to(tl.float32)
-    if level.steps is not None:
+    if isinstance(level.steps, tl.tensor):
         groups = rows * ((inputs + level.group - 1) // level.group) + columns // level.group
         factors *= tl.load(level.steps + groups, inside, 0).to(tl.float32)
     return factors
