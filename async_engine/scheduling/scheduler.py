@@ -5,18 +5,18 @@ It never waits and knows no torch, so a test can drive it through any interleavi
 
 import sys
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import count, islice, takewhile
-from operator import attrgetter
+from itertools import islice, takewhile
 
 from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
 from headrace.sampler.params import MAX_CHOICES
 from headrace.sampler.rows import Samples
 from headrace.scheduling.drafter import MOST_DRAFTED
 from headrace.scheduling.plan import Gains, Plan, PlannedSpan, settle
+from headrace.scheduling.seating import Seating
 from headrace.scheduling.sequence import Seat, TokenSequence
 from headrace.scheduling.snapshots import SnapshotPolicy
-from headrace.scheduling.steady import SteadySeats
 from headrace.scheduling.step import Step
 from headrace.signals import Signal
 
@@ -41,9 +41,6 @@ class Scheduler:
     def __init__(self, capacity: Capacity, *, speculate: bool = False) -> None:
         self.pool = BlockPool(capacity.blocks)
         self.waiting: OrderedDict[int, TokenSequence] = OrderedDict()
-        self.running: dict[int, Seat] = {}
-        """In the order they were seated. The first one always advances."""
-        self.free_slots = list(reversed(range(capacity.slots)))
         self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
         self.changed = Signal()
         """Sent when there may be a step to plan that there was not before."""
@@ -52,18 +49,14 @@ class Scheduler:
             self.snapshots = SnapshotPolicy(
                 capacity.snapshots, self.pool, self.waiting.values(), capacity.slots + _LOOK_AHEAD
             )
+        on_release = self.snapshots.end if self.snapshots else None
+        self._seating = Seating(capacity.slots, self.pool, on_release)
+        self.running, self.free_slots = self._seating.running, self._seating.free_slots
         # A wrong guess cannot be taken out of a recurrent state again.
         self.speculates = speculate and not self.snapshots
         self._drafts_in_flight = False
         self._capacity = capacity
         self._uncommitted: deque[Plan] = deque()
-        self._planned_steps = 0
-        self._seat_numbers = count()
-        # A running seat is steady, or is attended to in each step, or is held and is neither.
-        self._steady = SteadySeats(capacity.slots)
-        self._attended: set[Seat] = set()
-        self._prefilling: set[Seat] = set()
-        self._draining: list[Seat] = []
         self._pool_is_full = False
 
     @property
@@ -79,10 +72,10 @@ class Scheduler:
         self.changed.send()
 
     def abort(self, key: int) -> None:
-        """Forget the sequence, whatever its state. No further output will name it."""
+        """Forget the sequence, whatever its state. It gains nothing more."""
         self.waiting.pop(key, None)
         if seat := self.running.get(key):
-            self._vacate(seat)
+            self._seating.vacate(seat)
         self.changed.send()
 
     def set_paused(self, sequence: TokenSequence, paused: bool) -> None:
@@ -103,51 +96,39 @@ class Scheduler:
         # A draft starts from a known token, and how much of it holds decides the next step.
         if self._uncommitted and (drafts or self._drafts_in_flight):
             return None
-        for seat in (*self._steady.due(), *drafts):
-            self._attend_to(seat)
-        for seat in self._steady.out_of_blocks():
-            # Where blocks are scarce, they go by age.
-            if not self._pool_is_full and (block := self.pool.take(1)):
-                self._steady.grow(seat, block)
-            else:
-                self._attend_to(seat)
-        self._attended = {seat for seat in self._attended if not seat.sequence.is_held}
-        if not (self._steady or any(seat.unplanned == 1 for seat in self._attended)):
+        seating, capacity = self._seating, self._capacity
+        attended = self._attended(drafts)
+        if not (seating.steady or any(seat.unplanned == 1 for seat in attended)):
             prefill_tokens = sys.maxsize
-        capacity = self._capacity
-        plan = Plan(self._planned_steps + 1, capacity.step_tokens, capacity.slots, prefill_tokens)
-        plan.reserve(len(self._steady))
+        plan = Plan(seating.planned_steps + 1, capacity.step_tokens, capacity.slots, prefill_tokens)
+        plan.reserve(len(seating.steady))
         self._pool_is_full = False
-        for seat in sorted(self._attended, key=attrgetter("number")):
+        for seat in attended:
             self._continue(seat, plan, drafts.get(seat))
         if not self._pool_is_full:
             self._admit(plan)
-        if self._steady:
-            plan.steady = self._steady.advance()
+        if seating.steady:
+            plan.steady = seating.steady.advance()
         elif not plan.planned_spans:
             return None
-        self._planned_steps += 1
+        seating.planned_steps += 1
         self._uncommitted.append(plan)
         return plan.step()
 
     def commit(self, samples: Samples) -> Gains:
         """Take in the results of the oldest step in flight."""
         self._drafts_in_flight = False
-        plan = self._uncommitted.popleft()
-        gains = Gains([], [])
+        plan, gains = self._uncommitted.popleft(), Gains([], [])
         for planned in plan.planned_spans:
             self._settle(planned, samples, gains)
         if steady := plan.steady:
             gains.others.extend(steady.sequences)
-            for eventful in steady.settle(samples, {*self._draining}):
+            for eventful in steady.settle(samples, self._seating.draining):
                 self._settle(PlannedSpan(*eventful), samples, gains)
             for seat, end in steady.filled_blocks():
                 if not seat.vacated:
                     self._index_blocks(seat, end)
-        if self._draining:
-            draining, self._draining = self._draining, []
-            for seat in draining:
-                self._release_when_drained(seat)
+        self._seating.note_committed()
         if self.snapshots:
             self.snapshots.land(plan)
         self.changed.send()
@@ -155,14 +136,20 @@ class Scheduler:
 
     def _reconsider(self, sequence: TokenSequence) -> None:
         if seat := self.running.get(sequence.key):
-            self._attend_to(seat)
+            self._seating.attend_to(seat)
         self.changed.send()
 
-    def _attend_to(self, seat: Seat) -> None:
-        if seat in self._steady:
-            self._steady.leave(seat)
-            seat.last_step = self._planned_steps
-        self._attended.add(seat)
+    def _attended(self, drafting: Iterable[Seat]) -> list[Seat]:
+        """The seats that the next step must look at, once the steady ones have their blocks."""
+        seating, steady = self._seating, self._seating.steady
+        for seat in (*steady.due(), *drafting):
+            seating.attend_to(seat)
+        for seat in steady.out_of_blocks():
+            if not self._pool_is_full and (block := self.pool.take(1)):
+                steady.grow(seat, block)
+            else:
+                seating.attend_to(seat)  # Where blocks are scarce, they go by age.
+        return seating.attended()
 
     def _continue(self, seat: Seat, plan: Plan, draft: list[int] | None) -> None:
         unplanned = 0 if seat.vacated else seat.unplanned
@@ -173,8 +160,7 @@ class Scheduler:
         elif draft and unplanned == 1:
             plan.add(seat, 1, self._fit(seat, draft[: plan.room - 1]))
         elif seat.planned < (until := self._steady_until(seat)):
-            self._attended.remove(seat)
-            self._steady.join(seat, until)
+            self._seating.make_steady(seat, until)
             plan.reserve(1)
         else:
             plan.add(seat, unplanned)
@@ -194,11 +180,11 @@ class Scheduler:
         self.accepted_tokens += accepted
         self._index_blocks(seat, planned.end + accepted)
         if planned.drawn_row is not None:
-            self._prefilling.discard(seat)
+            self._seating.prefilling.discard(seat)
         is_urgent = sequence.end or planned.end == sequence.prompt_length
         (gains.urgent if is_urgent else gains.others).append(sequence)
         if sequence.end:
-            self._vacate(seat)
+            self._seating.vacate(seat)
 
     def _index_blocks(self, seat: Seat, computed: int) -> None:
         while (block := seat.indexed_blocks) < computed // BLOCK_SIZE:
@@ -243,7 +229,8 @@ class Scheduler:
                     del prefix[self.snapshots.restorable(sequence, found) :]
                 if len(prefix) in reusable and self._is_being_computed(sequence, len(prefix)):
                     break
-                if seat := self._seat(sequence, prefix):
+                if seat := self._seating.take(sequence, prefix):
+                    del self.waiting[sequence.key]
                     plan.add(seat, seat.unplanned)
                     if self.snapshots:
                         self.snapshots.begin(plan, found)
@@ -263,29 +250,12 @@ class Scheduler:
             seat.indexed_blocks <= block < len(seat.sequence.tokens) // BLOCK_SIZE
             and not seat.sequence.is_held
             and seat.sequence.hashes[block] == sequence.hashes[block]
-            for seat in self._prefilling
+            for seat in self._seating.prefilling
         )
-
-    def _seat(self, sequence: TokenSequence, prefix: list[int]) -> Seat | None:
-        if not self.free_slots:
-            return None
-        # All known tokens get their blocks now, so that a long prompt is never left half read.
-        blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(prefix), prefix)
-        if blocks is None:
-            return None
-        number, slot = next(self._seat_numbers), self.free_slots.pop()
-        seat = Seat(sequence, number, slot, blocks, len(prefix) * BLOCK_SIZE, len(prefix))
-        if not sequence.was_seated:
-            sequence.was_seated, sequence.cached_tokens = True, seat.planned
-        del self.waiting[sequence.key]
-        self.running[sequence.key] = seat
-        self._attended.add(seat)
-        self._prefilling.add(seat)
-        return seat
 
     def _preempt_for(self, needy: Seat | None) -> bool:
         """Send back a held sequence, or else the youngest that came after `needy`."""
-        if self._draining:
+        if self._seating.draining:
             return False  # Room is already on its way.
         youngest_first = list(reversed(self.running.values()))
         victims = [seat for seat in youngest_first if seat.sequence.is_held]
@@ -294,25 +264,8 @@ class Scheduler:
         if not victims:
             return False
         sequence = victims[0].sequence
-        self._vacate(victims[0])
+        self._seating.vacate(victims[0])
         self.waiting[sequence.key] = sequence
         self.waiting.move_to_end(sequence.key, last=False)
         self.preemptions += 1
         return True
-
-    def _vacate(self, seat: Seat) -> None:
-        self._attend_to(seat)
-        self._attended.remove(seat)
-        self._prefilling.discard(seat)
-        del self.running[seat.sequence.key]
-        seat.vacated = True
-        self._release_when_drained(seat)
-
-    def _release_when_drained(self, seat: Seat) -> None:
-        if seat.last_step > self._planned_steps - len(self._uncommitted):
-            # A step in flight can still write its blocks and its slot.
-            return self._draining.append(seat)
-        if self.snapshots:
-            self.snapshots.end(seat)
-        self.pool.release(seat.blocks)
-        self.free_slots.append(seat.slot)

@@ -187,6 +187,13 @@ def test_chunk_shrinks_as_prefill_gets_dearer_but_never_to_nothing():
     assert budget.tokens == 24
 
 
+def test_without_a_fixed_cost_a_short_prompt_shows_that_tokens_got_dearer():
+    budget = beside_streams(lambda tokens, _: 0.02 + tokens * 1e-4, (400,))
+    before = budget.tokens
+    observe(budget, 50, 0.02 + 0.04, times=4)
+    assert budget.tokens < before / 2
+
+
 def test_limit_binds_only_beside_a_stream_and_leaves_no_stream_out():
     driver = Driver()
     driver.prefill_tokens = 10
