@@ -1,8 +1,8 @@
 """From adjusted logits to tokens, in three kernels.
 
-`bound_rows` finds a floor that the cut-off cannot lie below. `sweep_tiles` lists the tokens that
-reach it or, in a row without top-k and top-p, draws among them at once. `settle_rows` finds the
-exact cut-off in that list, which is usually short, and draws there.
+`bound_rows` finds a floor that the cut-off cannot lie below, or has the row weighed (`weigh.py`).
+`sweep_tiles` draws among the tokens that are kept for sure, and lists those that may be.
+`settle_rows` finds the exact cut-off in that list, which is usually short, and draws there.
 """
 
 import triton
@@ -11,7 +11,18 @@ import triton.language as tl
 from headrace.sampler.triton import layout as at
 from headrace.sampler.triton.layout import CHUNK, IMPOSSIBLE, TILE, is_usable, load_float, state_of
 from headrace.sampler.triton.noise import gumbel_noise
-from headrace.sampler.triton.order import BLOCK, NOBODY, find_cutoff, mass, to_entry, token_of
+from headrace.sampler.triton.order import (
+    BLOCK,
+    NOBODY,
+    find_cutoff,
+    from_key,
+    mass,
+    share_of,
+    to_entry,
+    to_key,
+    token_of,
+)
+from headrace.sampler.triton.weigh import BINS, DIGITS, depth_of, depth_scale
 
 
 @triton.jit
@@ -21,11 +32,14 @@ def bound_rows(
     peaks: tl.tensor,
     bounds: tl.tensor,  # out
     tallies: tl.tensor,  # out
+    histograms: tl.tensor,  # out
     padded: tl.tensor,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, chunks = rows + index * at.ROW_WORDS, padded // CHUNK
+    bound, tally = bounds + index * at.BOUND_WORDS, tallies + index * at.TALLY_WORDS
     if tl.load(row + at.TARGET) == at.PADDING:
+        tl.store(bound + at.DEPTH_SCALE, 0.0)
         return
 
     state = state_of(states, row, padded)
@@ -36,7 +50,9 @@ def bound_rows(
         highest = tl.maximum(highest, tl.load(peaks + places, places < chunks, IMPOSSIBLE))
     peak = tl.max(highest, 0)
 
-    floor = tl.full((), at.LEAST_POSSIBLE, tl.float32)
+    floor, scale = tl.full((), at.LEAST_POSSIBLE, tl.float32), tl.zeros((), tl.float32)
+    # Unless the row is weighed, all depths are 0: on an edge of 0, or kept for sure by one of 1.
+    edge = tl.full((), 1, tl.int32)
     if (tl.load(row + at.TARGET) == at.DRAW) & is_usable(peak):
         inverse_temperature = load_float(state + at.INVERSE_TEMPERATURE)
         top_k, top_p = tl.load(state + at.TOP_K), load_float(state + at.TOP_P)
@@ -44,17 +60,20 @@ def bound_rows(
             floor = peak
         elif top_k > 0:
             # k chunks reach the k-th highest peak, so the k-th best logit is no lower.
-            floor = find_cutoff(peaks, chunks, floor, peak, top_k, inverse_temperature, False)
+            floor = find_cutoff(peaks, chunks, floor, peak, top_k, peak, inverse_temperature, False)
+            edge = tl.zeros_like(edge)
         elif top_p < 1:
-            # Even a whole row of tokens this light weighs less than the part that is cut away.
-            light = tl.log(0.5 * (1 - top_p) / padded)
-            floor = tl.maximum(floor, peak + light / inverse_temperature)
+            edge = tl.zeros_like(edge)
+            scale = depth_scale(top_p, inverse_temperature, padded)
+            tl.store(histograms + index * (DIGITS * BINS) + tl.arange(0, DIGITS * BINS), 0)
 
-    tl.store(bounds + index * at.BOUND_WORDS + at.PEAK, peak)
-    tl.store(bounds + index * at.BOUND_WORDS + at.FLOOR, floor)
-    tl.store(tallies + index * at.TALLY_WORDS + at.CANDIDATES, 0)
-    tl.store(tallies + index * at.TALLY_WORDS + at.LIGHT_MASS, 0)
-    tl.store(tallies + index * at.TALLY_WORDS + at.BEST, NOBODY)
+    tl.store(bound + at.PEAK, peak)
+    tl.store(bound + at.FLOOR, floor)
+    tl.store(bound + at.DEPTH_SCALE, scale)
+    words = tl.arange(0, at.TALLY_BLOCK)
+    is_maximum = (words == at.BEST) | (words == at.BEST_ON_EDGE) | (words == at.HIGHEST_KEY)
+    starts = tl.where(is_maximum, NOBODY, tl.where(words == at.LOWEST_KEY, -NOBODY, 0))
+    tl.store(tally + words, tl.where(words == at.EDGE, edge, starts), words < at.TALLY_WORDS)
 
 
 @triton.jit
@@ -65,51 +84,55 @@ def sweep_tiles(
     peaks: tl.tensor,
     bounds: tl.tensor,
     tallies: tl.tensor,  # in and out
-    listed_logits: tl.tensor,  # out: [rows, padded]
-    listed_tokens: tl.tensor,  # out: [rows, padded]
+    listed_logits: tl.tensor,  # out: [rows, LIST]
+    listed_tokens: tl.tensor,  # out: [rows, LIST]
     padded: tl.tensor,
 ) -> None:
     index, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, tally = rows + index * at.ROW_WORDS, tallies + index * at.TALLY_WORDS
-    peak = tl.load(bounds + index * at.BOUND_WORDS + at.PEAK)
-    floor = tl.load(bounds + index * at.BOUND_WORDS + at.FLOOR)
+    bound = bounds + index * at.BOUND_WORDS
+    peak, floor = tl.load(bound + at.PEAK), tl.load(bound + at.FLOOR)
+    scale, edge = tl.load(bound + at.DEPTH_SCALE), tl.load(tally + at.EDGE).to(tl.int32)
     if (tl.load(row + at.TARGET) != at.DRAW) | ~is_usable(peak):
         return
 
-    state = state_of(states, row, padded)
-    filters = tl.load(state + at.FILTERS) != 0
-    # Without top-k before it, top-p needs the mass of every token.
-    weighs_all = filters & (tl.load(state + at.TOP_K) == 0)
     peaks += index * (padded // CHUNK)
     tile_peak = tl.max(tl.load(peaks + tile * (TILE // CHUNK) + tl.arange(0, TILE // CHUNK)), 0)
-    lightest_read = tl.where(weighs_all, IMPOSSIBLE, floor)
-    if tile_peak < lightest_read:
+    if (tile_peak < floor) | (depth_of(tile_peak, peak, scale) > edge):
         return
 
-    tokens = tile * TILE + tl.arange(0, TILE)
-    wanted = tl.load(peaks + tokens // CHUNK) >= lightest_read
+    state, tokens = state_of(states, row, padded), tile * TILE + tl.arange(0, TILE)
+    wanted = tl.load(peaks + tokens // CHUNK) >= floor
     logits = tl.load(adjusted + index * padded + tokens, wanted, IMPOSSIBLE)
-    if filters:
-        listed = logits >= floor
-        ones = listed.to(tl.int32)
+    depths = depth_of(logits, peak, scale)
+    listed = (logits >= floor) & (depths == edge)
+    count = tl.sum(listed.to(tl.int32), 0)
+    if count > 0:
         # Tiles land in any order. Nothing that follows depends on it.
-        first = tl.atomic_add(tally + at.CANDIDATES, tl.sum(ones, 0).to(tl.int64), sem="relaxed")
-        start, places = index * padded + first, tl.cumsum(ones, 0) - 1
-        tl.store(listed_logits + start + places, logits, listed)
-        tl.store(listed_tokens + start + places, tokens, listed)
-        if weighs_all:
-            masses = mass(logits, peak, load_float(state + at.INVERSE_TEMPERATURE))
-            light = tl.sum(tl.where(listed, 0, masses), 0)
-            tl.atomic_add(tally + at.LIGHT_MASS, light, sem="relaxed")
-    else:
-        best = _best_entry(logits, tokens, peak, floor, row, state)
+        first = tl.atomic_add(tally + at.CANDIDATES, count.to(tl.int64), sem="relaxed")
+        places = first.to(tl.int32) + tl.cumsum(listed.to(tl.int32), 0) - 1
+        tl.store(listed_logits + index * at.LIST + places, logits, listed & (places < at.LIST))
+        tl.store(listed_tokens + index * at.LIST + places, tokens, listed & (places < at.LIST))
+
+    # Under top-k no token is kept for sure.
+    if (edge > 0) | (scale != 0):
+        entries = _entries(logits, tokens, peak, floor, row, state)
+        best = tl.max(tl.where(depths < edge, entries, NOBODY), 0)
         tl.atomic_max(tally + at.BEST, best, sem="relaxed")
+        if count > 0:
+            lowest = to_key(tl.min(tl.where(listed, logits, peak), 0))
+            highest = to_key(tl.max(tl.where(listed, logits, IMPOSSIBLE), 0))
+            best_on_edge = tl.max(tl.where(listed, entries, NOBODY), 0)
+            tl.atomic_min(tally + at.LOWEST_KEY, lowest.to(tl.int64), sem="relaxed")
+            tl.atomic_max(tally + at.HIGHEST_KEY, highest.to(tl.int64), sem="relaxed")
+            tl.atomic_max(tally + at.BEST_ON_EDGE, best_on_edge, sem="relaxed")
 
 
 @triton.jit
 def settle_rows(
     rows: tl.tensor,
     states: tl.tensor,  # in and out
+    adjusted: tl.tensor,
     bounds: tl.tensor,  # in and out
     tallies: tl.tensor,
     listed_logits: tl.tensor,
@@ -127,15 +150,30 @@ def settle_rows(
     peak, cutoff = tl.load(bound + at.PEAK), tl.load(bound + at.FLOOR)
     target, best = tl.load(row + at.TARGET), tl.load(tally + at.BEST)
 
-    count = tl.load(tally + at.CANDIDATES).to(tl.int32)
+    count, ceiling = tl.load(tally + at.CANDIDATES).to(tl.int32), peak
+    if tl.load(bound + at.DEPTH_SCALE) != 0:
+        cutoff = from_key(tl.load(tally + at.LOWEST_KEY))
+        ceiling = from_key(tl.load(tally + at.HIGHEST_KEY))
+        if cutoff == ceiling:
+            # Ties are kept together, so there is nothing to search, however many they are.
+            best = tl.maximum(best, tl.load(tally + at.BEST_ON_EDGE))
+            count = tl.zeros_like(count)
+
     if count > 0:
-        logits, tokens = listed_logits + index * padded, listed_tokens + index * padded
-        cutoff = _cut(logits, count, cutoff, peak, tl.load(tally + at.LIGHT_MASS), state)
+        listed, needed = tl.where(count <= at.LIST, count, 0), tl.load(tally + at.NEEDED_MASS)
+        if listed > 0:
+            logits = listed_logits + index * at.LIST
+            needed -= tl.load(tally + at.SURE_MASS)
+        else:
+            logits = adjusted + index * padded
+            count = padded
+        cutoff = _cut(logits, count, cutoff, ceiling, needed, peak, state)
         for start in range(0, count, BLOCK):
             places = start + tl.arange(0, BLOCK)
             values = tl.load(logits + places, places < count, IMPOSSIBLE)
-            ids = tl.load(tokens + places, places < count, 0)
-            best = tl.maximum(best, _best_entry(values, ids, peak, cutoff, row, state))
+            ids = tl.load(listed_tokens + index * at.LIST + places, places < listed, 0)
+            entries = _entries(values, tl.where(listed > 0, ids, places), peak, cutoff, row, state)
+            best = tl.maximum(best, tl.max(entries, 0))
     tl.store(bound + at.CUTOFF, cutoff)
 
     # A failed row still gives a valid id: the next forward uses it before the host can look.
@@ -159,7 +197,7 @@ def processed(logits: tl.tensor, peak: tl.tensor, cutoff: tl.tensor, state: tl.t
 
 
 @triton.jit
-def _best_entry(
+def _entries(
     logits: tl.tensor,
     tokens: tl.tensor,
     peak: tl.tensor,
@@ -171,7 +209,7 @@ def _best_entry(
     if load_float(state + at.INVERSE_TEMPERATURE) != 0:
         noise = gumbel_noise(state, tl.load(row + at.POSITION), tokens)
         scores = processed(logits, peak, cutoff, state) + noise
-    return tl.max(to_entry(scores, tokens), 0)
+    return to_entry(scores, tokens)
 
 
 @triton.jit
@@ -179,22 +217,27 @@ def _cut(
     logits: tl.tensor,
     count: tl.tensor,
     cutoff: tl.tensor,
+    ceiling: tl.tensor,
+    needed: tl.tensor,  # The mass that top-p keeps of these logits, if the row was weighed.
     peak: tl.tensor,
-    light_mass: tl.tensor,
     state: tl.tensor,
 ) -> tl.tensor:
     """Raise the cut-off to top-k's, and then to top-p's."""
     inverse_temperature = load_float(state + at.INVERSE_TEMPERATURE)
     top_k, top_p = tl.load(state + at.TOP_K), load_float(state + at.TOP_P)
     if (top_k > 0) & (count > top_k):
-        cutoff = find_cutoff(logits, count, cutoff, peak, top_k, inverse_temperature, False)
-    if top_p < 1:
+        cutoff = find_cutoff(
+            logits, count, cutoff, ceiling, top_k, peak, inverse_temperature, False
+        )
+    if (top_k > 0) & (top_p < 1):
         masses = tl.zeros((BLOCK,), tl.int64)
         for start in range(0, count, BLOCK):
             places = start + tl.arange(0, BLOCK)
             values = tl.load(logits + places, places < count, IMPOSSIBLE)
             masses += tl.where(values >= cutoff, mass(values, peak, inverse_temperature), 0)
-        total = light_mass + tl.sum(masses, 0)
-        needed = tl.ceil(top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
-        cutoff = find_cutoff(logits, count, cutoff, peak, needed, inverse_temperature, True)
+        needed = share_of(tl.sum(masses, 0), top_p)
+    if top_p < 1:
+        cutoff = find_cutoff(
+            logits, count, cutoff, ceiling, needed, peak, inverse_temperature, True
+        )
     return cutoff

@@ -10,6 +10,8 @@ from headrace.sampler import rows
 TILE = tl.constexpr(2048)
 # The peak of each chunk is kept, which lets later kernels skip most of the row.
 CHUNK = tl.constexpr(64)
+# How many candidates for a row's cut-off can be listed. With more, the row itself is searched.
+LIST = tl.constexpr(8192)
 
 IMPOSSIBLE = tl.constexpr(float("-inf"))
 LEAST_POSSIBLE = tl.constexpr(float(np.finfo(np.float32).min))
@@ -24,16 +26,19 @@ PADDING_ROW: tuple[int, ...] = (0, 0, PADDING.value, rows.NO_LOGPROBS, 0, -1)
 
 # A slot's state is int32 words: these settings, then each token's marks, then each token's bias.
 INVERSE_TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, PRESENCE, FREQUENCY = map(tl.constexpr, range(6))
-NOISE_LOW, NOISE_HIGH, TOP_K, FILTERS, PENALISED, BIASED, PROCESSED = map(
-    tl.constexpr, range(6, 13)
-)
+NOISE_LOW, NOISE_HIGH, TOP_K, PENALISED, BIASED, PROCESSED = map(tl.constexpr, range(6, 12))
 SETTING_WORDS = tl.constexpr(32)
 # Marks are two flags, above the number of times that the token was generated.
 IN_PROMPT, STOPS, COUNT = map(tl.constexpr, (1 << 30, 1 << 29, (1 << 29) - 1))
 
 # What one kernel leaves for the next about a row: float32 bounds and int64 tallies.
-PEAK, FLOOR, CUTOFF, BOUND_WORDS = map(tl.constexpr, range(4))
-CANDIDATES, LIGHT_MASS, BEST, TALLY_WORDS = map(tl.constexpr, range(4))
+PEAK, FLOOR, CUTOFF, DEPTH_SCALE, BOUND_WORDS = map(tl.constexpr, range(5))
+CANDIDATES, BEST, EDGE = map(tl.constexpr, range(3))
+# Only for a row that is weighed: see `weigh.py`. The last three are of the tokens on its edge.
+PARTS_DONE, NEEDED_MASS, SURE_MASS, LOWEST_KEY, HIGHEST_KEY, BEST_ON_EDGE, TALLY_WORDS = map(
+    tl.constexpr, range(3, 10)
+)
+TALLY_BLOCK = tl.constexpr(triton.next_power_of_2(TALLY_WORDS.value))
 
 TOKEN, FAILED, RANK, LOGPROB = map(tl.constexpr, (rows.TOKEN, rows.FAILED, rows.RANK, rows.LOGPROB))
 TOP_IDS, TOP_LOGPROBS = tl.constexpr(rows.TOP_IDS), tl.constexpr(rows.TOP_LOGPROBS)

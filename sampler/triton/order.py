@@ -44,20 +44,27 @@ def mass(logits: tl.tensor, peak: tl.tensor, inverse_temperature: tl.tensor) -> 
 
 
 @triton.jit
+def share_of(total_mass: tl.tensor, top_p: tl.tensor) -> tl.tensor:
+    return tl.ceil(top_p.to(tl.float64) * total_mass.to(tl.float64)).to(tl.int64)
+
+
+@triton.jit
 def find_cutoff(
     logits: tl.tensor,
     count: tl.tensor,
     floor: tl.tensor,
-    peak: tl.tensor,
+    ceiling: tl.tensor,
     needed: tl.tensor,
+    peak: tl.tensor,
     inverse_temperature: tl.tensor,
     by_mass: tl.constexpr,
 ) -> tl.tensor:
     """The highest value at which the logits that reach it number, or weigh, `needed`.
 
-    It is `floor` if none above does. Each pass cuts the range to a fifth, so 14 are the most.
+    It lies from `floor` to `ceiling`, and is `floor` if none above does. Each pass cuts the range
+    to a fifth, so 14 are the most.
     """
-    low, high = to_key(floor).to(tl.int64), to_key(peak).to(tl.int64)
+    low, high = to_key(floor).to(tl.int64), to_key(ceiling).to(tl.int64)
     while low < high:
         pivots = low + ((high - low) * (1 + tl.arange(0, PIVOTS)) + PIVOTS) // (PIVOTS + 1)
         thresholds = from_key(pivots)

@@ -1,4 +1,4 @@
-"""Launches the kernels: four for a step, and two more if any row wants logprobs."""
+"""Launches the kernels: six for a step, and two more if any row wants logprobs."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,9 +14,12 @@ from headrace.sampler.triton.adjust import adjust_tiles
 from headrace.sampler.triton.draw import bound_rows, settle_rows, sweep_tiles
 from headrace.sampler.triton.score import LEADERS, SUMMARY_WORDS, score_rows, score_tiles
 from headrace.sampler.triton.slots import SlotStates
+from headrace.sampler.triton.weigh import BINS, DIGITS, weigh_parts
 
 # Unfused, a multiply and an add round as they do in the other samplers.
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# Enough to fill a GPU, and few enough to cost little in a step where no row is weighed.
+_WEIGHING_PROGRAMS = 2048
 
 
 class UploadInto(Protocol):
@@ -50,7 +53,8 @@ class TritonSampler:
         self._peaks = per_row(torch.float32, self._padded // at.CHUNK.value)
         self._bounds = per_row(torch.float32, at.BOUND_WORDS.value)
         self._tallies = per_row(torch.int64, at.TALLY_WORDS.value)
-        self._listed = per_row(torch.float32, self._padded), per_row(torch.int32, self._padded)
+        self._histograms = per_row(torch.int64, DIGITS.value, BINS.value)
+        self._listed = per_row(torch.float32, at.LIST.value), per_row(torch.int32, at.LIST.value)
         self._summaries = per_row(torch.float32, self._tiles, SUMMARY_WORDS.value)
         self._leaders = per_row(torch.int64, self._tiles, LEADERS.value)
         self._records = per_row(torch.int32, RECORD_WORDS)
@@ -61,9 +65,8 @@ class TritonSampler:
 
     def apply_setups(self) -> None:
         """This uploads, so a graph cannot hold it."""
-        if self._new_setups:
-            self._states.replace(self._new_setups.values())
-            self._new_setups.clear()
+        self._states.replace(self._new_setups.values())
+        self._new_setups.clear()
 
     def sample(self, logits: Tensor, rows: Sequence[Row], masks: Masks | None = None) -> Tensor:
         """`logits` is [rows, at least vocab_size]. Returns one record for each row."""
@@ -93,10 +96,20 @@ class TritonSampler:
         adjust_tiles[count, tiles](
             *raw, *rows, self._masks, *adjusted, self._vocab, padded, **_OPTIONS
         )
-        bound_rows[count,](*rows, self._peaks, *found, padded, **_OPTIONS)
-        sweep_tiles[count, tiles](*rows, *adjusted, *found, *self._listed, padded, **_OPTIONS)
-        results = self._records, self.last_tokens
-        settle_rows[count,](*rows, *found, *self._listed, *results, padded, maxnreg=128, **_OPTIONS)
+        bound_rows[count,](*rows, self._peaks, *found, self._histograms, padded, **_OPTIONS)
+        parts = min(tiles, -(-_WEIGHING_PROGRAMS // count))
+        for digit in range(DIGITS.value):
+            weigh_parts[count, parts](
+                *rows, *adjusted, *found, self._histograms, padded, digit, **_OPTIONS
+            )
+        # Most of its programs leave at once, and with few registers more of them run together.
+        sweep_tiles[count, tiles](
+            *rows, *adjusted, *found, *self._listed, padded, maxnreg=80, **_OPTIONS
+        )
+        candidates, results = (*found, *self._listed), (self._records, self.last_tokens)
+        settle_rows[count,](
+            *rows, self._adjusted, *candidates, *results, padded, maxnreg=128, **_OPTIONS
+        )
         return self._records[:count]
 
     def _score(self, logits: Tensor, asked: Tensor) -> None:

@@ -1,5 +1,7 @@
 """What a GPU asks of the Triton sampler beyond its results: fixed memory, and padded batches."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -38,19 +40,20 @@ class Allocations(TorchDispatchMode):
         return result
 
 
+def upload(device, array, into=None):
+    """As on a card, an upload without a target takes new memory."""
+    if into is None:
+        into = torch.empty_like(torch.from_numpy(array), device=device)
+    return into.copy_(torch.from_numpy(array))
+
+
 def test_calls_allocate_nothing_that_grows_with_the_vocabulary(gpu):
     vocab_size = 8192
     logits = torch.zeros(2, vocab_size, device=gpu.device)
     rows = [Row(slot, 0, alternatives=1) for slot in range(2)]
     asked = gpu.upload(pack_rows([Row(0, 1), Row(1, 1)], None))
 
-    def upload(array, into=None):
-        # As on a card, an upload without a target takes new memory.
-        if into is None:
-            into = torch.empty_like(torch.from_numpy(array), device=gpu.device)
-        return into.copy_(torch.from_numpy(array))
-
-    sampler = TritonSampler(2, vocab_size, gpu.device, upload)
+    sampler = TritonSampler(2, vocab_size, gpu.device, partial(upload, gpu.device))
     with Allocations(gpu.device) as sampling:
         sampler.set_up(SlotSetup(0, Settings(top_k=5, repetition_penalty=2), [1, 2], [3]))
         sampler.set_up(SlotSetup(1, Settings(top_p=0.5)))
@@ -60,6 +63,25 @@ def test_calls_allocate_nothing_that_grows_with_the_vocabulary(gpu):
 
     assert 0 < max(sampling.sizes) < vocab_size // 8  # Less than a bit for each token.
     assert drawing.sizes == []
+
+
+def test_slots_share_one_upload_unless_their_prompts_are_long(gpu):
+    sampler = TritonSampler(3, 4, gpu.device, partial(upload, gpu.device))
+
+    def uploads(prompt_length):
+        settings = Settings(temperature=0, repetition_penalty=2)
+        for slot in range(3):
+            sampler.set_up(SlotSetup(slot, settings, prompt=(slot,) * prompt_length))
+        with Allocations(gpu.device) as allocations:
+            sampler.apply_setups()
+        return len(allocations.sizes)
+
+    assert uploads(2000) == 1
+    assert uploads(40_000) == 2
+    # Each slot's own token leads, unless its penalty has reached the device.
+    logits = torch.tensor([[3.0, 0, 0, 2], [0, 3, 0, 2], [0, 0, 3, 2]], device=gpu.device)
+    records = sampler.sample(logits, [Row(slot, 0) for slot in range(3)])
+    assert records[:, TOKEN].tolist() == [3, 3, 3]
 
 
 def test_padding_rows_change_no_slot(gpu):

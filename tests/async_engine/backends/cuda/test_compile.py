@@ -16,7 +16,8 @@ pytestmark = pytest.mark.kernels
 KERNELS = {
     *("embed", "_make_rotations", "add_norm", "_rope_and_store"),
     *("_divide", "_attend", "_merge"),
-    *("adjust_tiles", "bound_rows", "sweep_tiles", "settle_rows", "score_tiles", "score_rows"),
+    *("adjust_tiles", "bound_rows", "weigh_parts", "sweep_tiles", "settle_rows"),
+    *("score_tiles", "score_rows"),
 }
 EXPERTS = {"_route", "_group", "_grouped_product", "_add_picks"}
 DELTA_RULE = {"_convolve", "_delta_rule"}
