@@ -59,7 +59,8 @@ async def visit(port, exchanges, resets):
             await loop.sock_sendall(client, message)
             received = b""
             while awaited not in received:
-                assert (more := await loop.sock_recv(client, 1 << 16))
+                more = await loop.sock_recv(client, 1 << 16)
+                assert more, "the server hung up"
                 received += more
         await anyio.wait_all_tasks_blocked()
     await anyio.sleep(0.01)
