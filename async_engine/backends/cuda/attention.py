@@ -31,8 +31,8 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_WINDOW = 1 << 30
 # Finite, so that a row that has met no key yet makes no NaN.
 _LOWEST_SCORE = tl.constexpr(-1e30)
-# The smallest Ampere card has 99 KiB of shared memory, of which the softmax takes a little.
-_SHARED_BYTES = 96 << 10
+# The smallest Ampere card has 99 KiB of shared memory, of which reductions take a little.
+_SHARED_BYTES = 98 << 10
 # Two buffers each of keys and of values then fit there, beside the queries.
 _KEY_TILE_BYTES = 16 << 10
 # What a program of the merge holds with registers to spare.
@@ -83,8 +83,9 @@ class PagedAttention:
         head_bytes = self._dim_block * dtype.itemsize
         keys = max(16, min(64, _KEY_TILE_BYTES // head_bytes))
         rows = max(16, triton.next_power_of_2(self._group))
-        fits_two_buffers = (max(rows, keys) + 4 * keys) * head_bytes <= _SHARED_BYTES
-        self._stages = tiling.stages or (3 if fits_two_buffers else 2)
+        # With three stages: the queries, their weights, and two buffers each of keys and values.
+        shared = max(rows, keys) * (head_bytes + keys * dtype.itemsize) + 4 * keys * head_bytes
+        self._stages = tiling.stages or (3 if shared <= _SHARED_BYTES else 2)
         # A tile's rows and keys. On sm_80, tall tiles of wide heads spill with more than 32 keys.
         self._decode_shape = rows, tiling.decode_keys or keys
         self._prefill_shape = (
@@ -182,6 +183,7 @@ class PagedAttention:
             dim,
             min(64, _MERGE_TILE_FLOATS // self._dim_block),
             self._dim_block,
+            maxnreg=128,  # Or the assembler may spill, as in `_most_registers`.
             **FUSED,
         )
         return attended
