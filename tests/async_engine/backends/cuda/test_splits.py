@@ -41,19 +41,19 @@ class Decode:
         self.batch = decode_batch(gpu, lengths, padding)
         needs = [blocks_for(length) for length in lengths]
         blocks = torch.randperm(sum(needs), generator=generator).split(needs)
-        self._tables = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True).to(gpu.device)
+        self.tables = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True).to(gpu.device)
         self.kv, self._queries = (
             torch.randn(shape, generator=generator).to(gpu.device)
             for shape in ((2, sum(needs) * BLOCK_SIZE, 1, DIM), (len(lengths), HEADS * DIM))
         )
 
     def run(self, divisions=None):
-        return self.attend(self.batch, self._tables, self._queries, self.kv, None, divisions)
+        return self.attend(self.batch, self.tables, self._queries, self.kv, None, divisions)
 
     def check(self):
         for row, attended in enumerate(self.run()):
             positions = torch.arange(self._lengths[row], device=attended.device)[-self._window :]
-            blocks = self._tables[row, positions // BLOCK_SIZE]
+            blocks = self.tables[row, positions // BLOCK_SIZE]
             keys, values = self.kv[:, blocks * BLOCK_SIZE + positions % BLOCK_SIZE, 0]
             expected = (self._queries[row].view(HEADS, DIM) @ keys.T).softmax(1) @ values
             torch.testing.assert_close(attended, expected.flatten(), rtol=1e-4, atol=1e-4)
@@ -161,7 +161,10 @@ def test_splits_hold_each_key_once_and_fit_their_lists(seed):
 
 
 def test_merge_takes_more_parts_than_it_holds_at_once():
-    Decode([70 * 16 + 5], processors=32, tiling=SMALL_TILES).check()
+    decode = Decode([70 * 16], processors=32, tiling=SMALL_TILES)
+    # The heaviest part comes last, so that the sum of the earlier ones must be scaled down.
+    decode.kv[0].view(-1, BLOCK_SIZE * DIM)[decode.tables[0, -1]] *= 3
+    decode.check()
 
 
 def test_merge_takes_more_heads_than_it_has_programs():
