@@ -148,8 +148,8 @@ def buffers(kernel):
     code = kernel.asm["ttgir"]
     loops = code.partition("scf.for")[2]
     targets = re.findall(r"async_copy_global_to_local %[\w#]+, (%\w+)", loops)
-    views = dict(re.findall(r"(%\w+) = ttg.memdesc_index .*? : !ttg.memdesc<(\d+)x", loops))
-    return [int(views[target]) for target in targets]
+    views = dict(re.findall(r"(%\w+) = ttg.memdesc_index .*? : !ttg.memdesc<(\d+)x", code))
+    return [int(views.get(target, 0)) for target in targets]
 
 
 def spills(kernel):
