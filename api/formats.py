@@ -35,10 +35,13 @@ _UNSUPPORTED = dict.fromkeys(
     ],
     ("",),
 ) | {"structured_outputs.disable_additional_properties": (False,)}
+_SPELLINGS = {"response_format", *(path.partition(".")[0] for path in _FIELD_AT | _UNSUPPORTED)}
 
 
 def requested_format(body: Json) -> tuple[Json, dict[str, str]]:
     """The field of `SamplingParams` that the body sets, if any, and its name in the body."""
+    if _SPELLINGS.isdisjoint(body):
+        return {}, {}
     checked("structured_outputs", body.get("structured_outputs"), Json | None)
     refuse_unsupported(body, _UNSUPPORTED)
     match list(_formats_in(body)):

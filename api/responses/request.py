@@ -153,12 +153,14 @@ def parse_response_request(body: Json) -> ResponseRequest:
     wire_names |= dict.fromkeys(changes, "text.format")
     # Clients send `top_logprobs: 0` to mean nothing, so it alone does not turn logprobs on.
     without_alternatives = 0 if "message.output_text.logprobs" in fields.include else None
-    changes["logprobs"] = params.logprobs or without_alternatives
+    if params.logprobs != (logprobs := params.logprobs or without_alternatives):
+        changes["logprobs"] = logprobs
     generates = fields.generate and not fields.prompt_cache_options.prewarm
     if not generates:
         changes |= {"max_tokens": 0, "min_tokens": 0}
-    with under_wire_names(wire_names):
-        params = replace(params, **changes)
+    if changes:
+        with under_wire_names(wire_names):
+            params = replace(params, **changes)
     tools = read_tools(fields.tools, fields.tool_choice)
     return ResponseRequest(fields, params, tools, generates, wire_names)
 

@@ -35,8 +35,9 @@ def admit(
     model: LoadedModel, prompt: Prompt, params: SamplingParams, window: int | None = None
 ) -> tuple[list[int], list[Choice]]:
     """The prompt's token ids and the request's choices. Safe to call from any thread."""
-    # Checked again as a copy: the caller can still change a mapping that the original holds.
-    params = dataclasses.replace(params)
+    if params.logit_bias is not None or params.json_schema is not None:
+        # Checked again as a copy: the caller can still change a mapping that the original holds.
+        params = dataclasses.replace(params)
     if params.stop and not model.tokenizer:
         raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
     if chat := as_chat(prompt):
