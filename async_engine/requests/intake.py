@@ -16,6 +16,8 @@ from headrace.scheduling.scheduler import Scheduler
 TOKENIZING_THREADS = 4
 # These mostly wait for a trial, and a simple grammar should not queue behind a few costly ones.
 GRAMMAR_THREADS = 16
+# Checking this many token ids takes the loop less time than handing them to a thread and back.
+_FEW_IDS = 512
 
 
 class Intake:
@@ -38,6 +40,8 @@ class Intake:
             kind = type(params).__name__
             raise InvalidRequest(f"params is a {kind}, not SamplingParams", "params")
         self._check_room(params.n)
+        if _is_trivial(prompt, params):
+            return self._admit(prompt, params, window)
         tools = prompt.tools if isinstance(prompt, Chat) else None
         has_grammar = params.format_field or (isinstance(tools, list | tuple) and tools)
         threads = self._constrained if has_grammar else self._plain
@@ -75,3 +79,10 @@ class Intake:
             raise InvalidRequest(str(error), error.param) from None
         except Exception as error:
             raise GenerationError(f"the request could not be prepared: {error!r}") from error
+
+
+def _is_trivial(prompt: Prompt, params: SamplingParams) -> bool:
+    is_ids = type(prompt) is list and 0 < len(prompt) <= _FEW_IDS and type(prompt[0]) is int
+    return (
+        is_ids and params.n == 1 and not (params.format_field or params.logit_bias or params.stop)
+    )

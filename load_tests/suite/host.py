@@ -54,8 +54,10 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
         steady = [await _steady(bench, server, streams) for _ in repeats]
     async with bench.new_server("--no-overlap", traced=True) as serial:
         without = [await _steady(bench, serial, streams) for _ in repeats]
-    async with bench.new_server(traced=True) as churned:
-        churning = [await _churning(bench, churned, streams) for _ in repeats]
+    churning = {}
+    for count in (streams, streams // 2):
+        async with bench.new_server(traced=True) as churned:
+            churning[count] = churned, [await _churning(bench, churned, count) for _ in repeats]
     async with replace(bench, device="fake:0").new_server() as instant:
         alone = [await _steady(bench, instant, 1) for _ in repeats]
 
@@ -73,17 +75,21 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
         (1e6 * s.server_seconds / s.tokens, 1e6 * s.run.cpu_seconds / s.tokens) for s in steady
     ]
     yield ratio_row("server CPU per token", "µs", "the load generator", costs)
-    yield TableRow(
-        f"device idle as requests of {PROMPT_TOKENS} + {bench.size(SHORT_REPLY)} come and go",
-        f"{_idle(churned, churning):.1%}",
-        f"at {median(sample.tokens_per_s for sample in churning):,.0f} tokens a second",
-    )
+    for count, (churned, samples) in churning.items():
+        rate = median(sample.tokens_per_s for sample in samples)
+        gap = median(sample.worst_gap_ms for sample in samples)
+        yield TableRow(
+            f"device idle, {count} requests at a time that come and go",
+            f"{_idle(churned, samples):.1%}",
+            f"at {rate:,.0f} tokens a second, with gaps of {gap:.0f} ms",
+        )
     step_us = median(1e6 / sample.tokens_per_s for sample in alone)
     yield TableRow("a step of one stream, on a device that takes no time", f"{step_us:.0f} µs")
+    churned, samples = churning[streams]
     for when, where, spans in (
         ("while all stream", server, [(sample.start, sample.end) for sample in steady]),
         ("as sockets open and close too", server, [(steady[0].run.started, np.inf)]),
-        ("as requests come and go", churned, [(churning[0].run.started, np.inf)]),
+        ("as requests come and go", churned, [(samples[0].run.started, np.inf)]),
     ):
         pauses = [b - a for a, b in where.collections() if any(s < a < e for s, e in spans)]
         longest = [(1e3 * max(pauses, default=0.0), STEP_MILLISECONDS)]

@@ -11,6 +11,7 @@ from aiohttp import web
 from headrace.load_tests.exchange import BenchError
 from headrace.load_tests.generator import Load, run_load
 from headrace.load_tests.overlap import draw
+from headrace.load_tests.suite import host
 from headrace.load_tests.suite.arrival import arrival
 from headrace.load_tests.suite.bench import Bench, ratio_row, run_exactly
 from headrace.load_tests.suite.stutter import stutter
@@ -69,6 +70,15 @@ async def test_workloads_take_turns_with_a_peer(bench, monkeypatch):
     pattern = r"\| (\w+) \| [\d,.]+ tokens/s \| peer: [\d,.]+ \| [\d.]+ × \|"
     names = [re.fullmatch(pattern, row)[1] for row in rows]
     assert names == ["solo", "team", "crowd", "long", "agent"]
+
+
+async def test_host_counts_the_tokens_that_reach_the_clients(bench):
+    server = await bench.server()
+    for sample in (await host._steady(bench, server, 4), await host._churning(bench, server, 4)):
+        frames = [tokens for each in sample.run.exchanges for tokens in each.frame_tokens]
+        assert sum(frames) == sample.tokens
+        assert 0 < sample.tokens_per_s * (sample.end - sample.start) < sample.tokens
+        assert 0 < sample.worst_gap_ms < 1e3 * sample.run.seconds
 
 
 async def test_arrival_times_a_prompt_that_needs_a_whole_step(bench):

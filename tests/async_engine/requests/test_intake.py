@@ -150,6 +150,33 @@ async def test_streams_flow_while_a_prompt_is_tokenized(tiny_llama, monkeypatch,
         await slow
 
 
+@pytest.mark.parametrize(
+    ("prompt", "fields", "is_on_loop"),
+    [
+        ([5] * 64, {}, True),
+        ([5] * 600, {}, False),
+        ("hi", {}, False),
+        ([{"role": "user", "content": "hi"}], {}, False),
+        ([5], {"n": 2}, False),
+        ([5], {"regex": "a"}, False),
+        ([5], {"logit_bias": {5: 1}}, False),
+        ([5], {"stop": "a"}, False),
+    ],
+)
+async def test_only_a_few_plain_ids_are_prepared_on_the_loop(
+    tiny_llama, monkeypatch, prompt, fields, is_on_loop
+):
+    def refuse(*_):
+        raise InvalidRequest(threading.current_thread().name)
+
+    FakeDevice().install(monkeypatch)
+    monkeypatch.setattr("headrace.requests.intake.admit", refuse)
+    async with AsyncEngine(tiny_llama) as engine:
+        with pytest.raises(InvalidRequest) as refusal:
+            await engine.generate(prompt, SamplingParams(**fields))
+    assert (str(refusal.value) == threading.current_thread().name) == is_on_loop
+
+
 async def test_an_exception_while_preparing_fails_that_request_alone(tiny_llama, monkeypatch):
     FakeDevice().install(monkeypatch)
     async with AsyncEngine(tiny_llama) as engine:
