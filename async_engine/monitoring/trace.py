@@ -8,7 +8,7 @@ from pathlib import Path
 from headrace.errors import LoadError
 
 TRACKS = ("device", "schedule", "forward", "sample", "output")
-# About 30 MB, and 30,000 steps.
+# About 30 MB, and 30,000 steps of a few streams.
 MOST_SLICES = 200_000
 
 

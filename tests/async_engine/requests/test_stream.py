@@ -1,5 +1,7 @@
 """Slow readers, aborts and failures of one request, on the fake device."""
 
+from contextlib import AsyncExitStack
+
 import anyio
 import pytest
 
@@ -59,7 +61,10 @@ async def test_an_abort_in_any_state_ends_once_and_gives_every_block_back(tiny_l
             device.hold()
             preemptions = engine.stats().preemptions
             salted = [(ids, greedy(count, cache_salt=str(moment))) for ids, count in requests]
-            async with engine.stream(*salted[0]) as other, engine.stream(*salted[1]) as leaver:
+            async with AsyncExitStack() as streams:
+                other = await streams.enter_async_context(engine.stream(*salted[0]))
+                await until_still(engine)
+                leaver = await streams.enter_async_context(engine.stream(*salted[1]))
                 device.hold(after=moment)
                 await until_still(engine)
                 before = engine.stats()
