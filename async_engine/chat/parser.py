@@ -14,21 +14,17 @@ _in_name = re.compile(NAME_CHARACTERS).match
 
 
 class ReplyParser:
-    """Recursive descent that looks ahead by one tag at most, so a character's cost is constant.
-
-    Whatever turns out not to be a call is still held by the cursor, and leaves as text.
-    """
-
     def __init__(self, shape: ReplyShape) -> None:
-        self.is_reasoning = shape.thought == "open"
         self.marks = () if shape.thought == "over" else (THINK, END_THINK)
         """`is_reasoning` changes only where one of these ends."""
-        self._shape = shape
-        self._format = shape.call_format
-        self._names = {tool.name for tool in shape.tools}
         self._cursor = Cursor()
-        self._has_called = False
-        self._reading = self._reply()
+        # An object that held its own generator would be a cycle, if the reply were never finished.
+        self._descent = _Descent(shape, self._cursor)
+        self._reading = self._descent.reply()
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._descent.is_reasoning
 
     def feed(self, text: str, hidden: bool = False) -> None:
         """Hidden text can be a tag, but is never given out."""
@@ -43,7 +39,22 @@ class ReplyParser:
         parts, self._cursor.parts = self._cursor.parts, []
         return tuple(parts) if len(parts) < 2 else merged(parts)
 
-    def _reply(self) -> Reading[None]:
+
+class _Descent:
+    """Recursive descent that looks ahead by one tag at most, so a character's cost is constant.
+
+    Whatever turns out not to be a call is still held by the cursor, and leaves as text.
+    """
+
+    def __init__(self, shape: ReplyShape, cursor: Cursor) -> None:
+        self.is_reasoning = shape.thought == "open"
+        self._shape = shape
+        self._format = shape.call_format
+        self._names = {tool.name for tool in shape.tools}
+        self._cursor = cursor
+        self._has_called = False
+
+    def reply(self) -> Reading[None]:
         cursor, shape = self._cursor, self._shape
         if shape.thought == "possible":
             yield from cursor.skip()
