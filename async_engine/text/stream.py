@@ -1,7 +1,7 @@
 """The text of one sequence, made as its tokens come."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import starmap
 
 from headrace.text.codec import TextCodec
@@ -39,7 +39,8 @@ class TextStream:
         self._hidden_ids = codec.special_ids if skip_special_tokens else frozenset()
         self._utf8 = _Utf8Decoder(errors="replace")
         self._matcher = StopMatcher(stop) if stop else None
-        self._last_bytes = _last_bytes((*stop, *marks))
+        self._openers = frozenset(text[0] for text in stop)
+        self._telling_bytes = _last_bytes({*self._openers, *(text[-1] for text in marks)})
         self._held: list[tuple[str, bool]] = []  # Characters not yet cleared, and if hidden.
         self._may_stop = True
         starts_text = not prompt or prompt[-1] in codec.special_ids
@@ -65,11 +66,12 @@ class TextStream:
         return self._show(self._utf8.decode(data))
 
     def push_run(self, token_ids: list[int]) -> str | None:
-        """Like `push` for each. If a stop or a mark might end in one, take none and give None."""
+        """Like `push` for each, unless they might touch a stop or end a mark. Then give None."""
         data = self._codec.joined_bytes(token_ids)
         if (
-            not self._hidden_ids.isdisjoint(token_ids)
-            or data.translate(None, self._last_bytes) != data
+            self._held
+            or not self._hidden_ids.isdisjoint(token_ids)
+            or data.translate(None, self._telling_bytes) != data
         ):
             return None
         return self._show(self._utf8.decode(data))
@@ -96,6 +98,8 @@ class TextStream:
             return self._give(text, hidden)
         if self._matcher.match is not None:
             return ""
+        if not self._held and self._openers.isdisjoint(text):
+            return self._give(text, hidden)
         self._held += [(character, hidden) for character in text]
         cleared = self._matcher.feed(text, self._may_stop)
         shown = "".join(starmap(self._give, self._held[:cleared]))
@@ -108,8 +112,8 @@ class TextStream:
         return "" if hidden else text
 
 
-def _last_bytes(texts: Sequence[str]) -> bytes:
+def _last_bytes(characters: Collection[str]) -> bytes:
     # The mark for a broken character can come of any byte.
-    if any(text.endswith("\N{REPLACEMENT CHARACTER}") for text in texts):
+    if "\N{REPLACEMENT CHARACTER}" in characters:
         return bytes(range(256))
-    return bytes({text[-1].encode(errors="surrogatepass")[-1] for text in texts})
+    return bytes({each.encode(errors="surrogatepass")[-1] for each in characters})

@@ -1,5 +1,6 @@
 """Work as a count, which unlike time is the same on every machine."""
 
+import gc
 import sys
 
 
@@ -12,6 +13,8 @@ def work_of(function, *arguments):
         work += 1
         return count
 
+    was_collecting = gc.isenabled()
+    gc.disable()  # A collection would run the finalizers of whatever other tests left.
     sys.settrace(count)
     sys.setprofile(count)
     try:
@@ -19,4 +22,6 @@ def work_of(function, *arguments):
     finally:
         sys.setprofile(profiler)
         sys.settrace(tracer)
+        if was_collecting:
+            gc.enable()
     return work

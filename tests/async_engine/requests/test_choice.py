@@ -17,7 +17,7 @@ from tests.support.tokenizers import hub_tokenizer_folder, save_tokenizer, sente
 from tests.support.work import work_of
 
 PIECES = ["<think>", "</think>", "hello", " a", " ", "\n", "é", "🦦", "</s>", "<|im_end|>", "a>b"]
-STOPS = [(), (), ("lo a",), ("é", "\n\n"), ("\ufffd",), ("a ",), ("</s>", "<|im_end|>h")]
+STOPS = [(), (), ("lo a",), ("é", "\n\n"), ("\ufffd",), ("a ",), ("</s>", "<|im_end|>h"), (">>",)]
 STOP_TOKEN = 200
 
 
@@ -70,12 +70,23 @@ def test_runs_give_what_single_tokens_give(tokenizer, pieces, last, thought, fie
     assert read(in_runs, token_ids, cuts) == read(singly, token_ids, range(1, len(token_ids)))
 
 
+def test_reasoning_ends_at_the_same_token_when_a_stop_holds_its_tag_back(tokenizer):
+    thought, answer = (
+        tokenizer.encode(text, add_special_tokens=False) for text in ("a</think>", " hello hello")
+    )
+    token_ids = thought + answer
+    in_runs, singly = (new_choice(tokenizer, "open", stop=">>") for _ in range(2))
+    singly._take_run = lambda _: False
+    assert read(in_runs, token_ids, [len(thought)]) == read(singly, token_ids, [])
+
+
+@pytest.mark.parametrize("stop", [(), ("\nNo", "###")])
 @pytest.mark.parametrize("thought", [None, "open", "over"])
-def test_a_long_run_of_plain_text_takes_no_more_python_than_a_short_one(tokenizer, thought):
+def test_a_long_run_of_plain_text_takes_no_more_python_than_a_short_one(tokenizer, thought, stop):
     word = tokenizer.encode("hello", add_special_tokens=False)
 
     def work(words):
-        choice = new_choice(tokenizer, thought)
+        choice = new_choice(tokenizer, thought, stop=stop)
         for _ in range(2):
             choice.sequence.tokens += word * words
             last = work_of(choice.catch_up)
