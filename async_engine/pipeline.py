@@ -91,7 +91,6 @@ class Pipeline:
             if step.constraints:
                 # A grammar's mask follows from the last token, and is made while forward runs.
                 await self._steps.wait_for_commits()
-                self._steps.note_stages_wait()
                 with self.monitor.timing("sample"):
                     masks = await self._masks.make(step.constraints)
             with self.monitor.timing("sample"):

@@ -18,17 +18,12 @@ class StepsInFlight:
 
     def note_nothing_to_plan(self) -> None:
         self._is_device_hungry &= self.planned > self.sampled
-        self.note_stages_wait()
+        self._ease()
 
     def note_sampled(self) -> None:
         self.sampled += 1
         self._is_device_hungry = False
-        self.note_stages_wait()
-
-    def note_stages_wait(self) -> None:
-        """For now, they need no more turns of the loop."""
-        self._is_refilling = False
-        self._eased.send()
+        self._ease()
 
     def note_committed(self) -> None:
         self.committed += 1
@@ -41,8 +36,11 @@ class StepsInFlight:
             await self._next_commit.wait()
 
     async def wait_for_commits(self) -> None:
+        """For a stage that then waits for something else, so the loop is free throughout."""
+        self._ease()
         while self.committed < self.sampled:
             await self._next_commit.wait()
+            self._ease()
 
     async def wait_until_device_is_fed(self) -> None:
         """After a commit, wait until the device has its next step or there is none to give it.
@@ -58,3 +56,8 @@ class StepsInFlight:
         """After a commit, leave the loop to the stages while they pass the next step along."""
         if self._is_refilling:
             await self._eased.wait()
+
+    def _ease(self) -> None:
+        """For now, the stages need no more turns of the loop."""
+        self._is_refilling = False
+        self._eased.send()

@@ -7,8 +7,9 @@ import anyio
 import pytest
 
 from headrace.pipeline import Pipeline
+from headrace.requests.waker import VISITS_PER_TURN
 from headrace.scheduling.sequence import TokenSequence
-from tests.support.fake_device import FakeDevice, until, until_still
+from tests.support.fake_device import FakeDevice, FakeGrammar, until, until_still
 from tests.support.scheduler_driver import prompt_of
 
 pytestmark = pytest.mark.anyio
@@ -104,3 +105,17 @@ async def test_a_sequence_removed_by_a_neighbours_receiver_hears_no_more_of_that
         add(pipeline, second, lambda: heard.append(second.tokens[-1]))
         await until(lambda: pipeline.monitor.stats().steps == 5)
     assert (len(heard), len(second.tokens)) == (2, 1 + 3)
+
+
+async def test_a_grammar_that_waits_for_the_step_in_flight_holds_up_no_output():
+    crowd = [TokenSequence(key, [5 + key], 9) for key in range(5 * VISITS_PER_TURN)]
+    device, heard = FakeDevice(slots=64), {}
+    device.hold(after=1)
+    async with running(Pipeline(device)) as pipeline:
+        for each in crowd:
+            add(pipeline, each, lambda s=each: heard.update({s: len(s.tokens) - 1}))
+        await until_still(pipeline.monitor)
+        add(pipeline, TokenSequence(99, [4], 9, grammar=FakeGrammar(5)), lambda: None)
+        device.hold(after=1)
+        await until_still(pipeline.monitor)
+        assert heard == dict.fromkeys(crowd, 2)
