@@ -149,6 +149,11 @@ class Scheduler:
                 steady.grow(seat, block)
             else:
                 seating.attend_to(seat)  # Where blocks are scarce, they go by age.
+        attended = seating.attended()
+        if len(steady) + len(attended) <= self._capacity.step_tokens:
+            return attended
+        for seat in self.running.values():
+            seating.attend_to(seat)  # So does the room in a step.
         return seating.attended()
 
     def _continue(self, seat: Seat, plan: Plan, draft: list[int] | None) -> None:

@@ -79,3 +79,16 @@ def test_each_kind_of_event_reaches_its_own_stream_in_a_steady_crowd():
     assert (stopping.end, len(driver.output(aborted))) == ("stop", 6)
     driver.assert_as_if_alone(plain, scored, aborted, stopping, last)
     driver.assert_all_given_back()
+
+
+def test_a_stream_that_resumes_goes_before_younger_ones_that_fill_the_step():
+    driver = Driver(step_tokens=2)
+    oldest = driver.add(prompt_of(1), 30, allowance=1)
+    driver.finish()
+    younger = [driver.add(prompt_of(1, family), 30) for family in (1, 2)]
+    driver.advance(3)
+    driver.scheduler.credit(oldest, 29)
+    driver.advance(5)
+    assert len(driver.output(oldest)) == 5
+    driver.finish()
+    driver.assert_as_if_alone(oldest, *younger)
