@@ -49,6 +49,7 @@ class Gpu:
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         # If the collector found an earlier engine's graphs during a capture, that would end it.
         gc.collect()
 
@@ -85,6 +86,9 @@ class Gpu:
         """A function that repeats the launches, on the same addresses, at the cost of one."""
         self.rehearse(launch)  # Nothing may load or compile inside the capture.
         graph = torch.cuda.CUDAGraph()
+        # None may go before the others. With a graph, torch frees the stream's cuBLAS workspace,
+        # whose address they all hold.
+        self._graphs.append(graph)
         # Thread-local, so that the application's other threads may use CUDA meanwhile.
         with torch.cuda.graph(
             graph, pool=self._graph_pool, stream=self._stream, capture_error_mode="thread_local"

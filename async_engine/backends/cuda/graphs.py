@@ -46,11 +46,11 @@ class StepGraphs:
         """Take what the largest step needs, and say how many more bytes `capture` will take.
 
         This is for sizing the KV pool, whose address all graphs need. They share their working
-        memory, which a trial graph takes now and holds until its successor is captured.
+        memory, which a trial graph takes now. That one is never replayed.
         """
         buckets = self._buckets
         launch = partial(self._launch, buckets.largest)
-        self._by_bucket[buckets.largest] = self._gpu.capture(launch)
+        self._gpu.capture(launch)
         # Each capture is rehearsed outside that memory. What this takes stays in torch's cache.
         self._gpu.rehearse(launch)
         graphs = len(buckets.mixed) + len(buckets.decode)

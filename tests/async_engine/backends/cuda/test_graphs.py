@@ -1,5 +1,9 @@
 """What a step asks of the device, and of the host."""
 
+import contextlib
+import weakref
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +20,7 @@ from headrace.sampler.rows import Masks, Row, SlotSetup
 from headrace.sampler.settings import Settings
 from headrace.scheduling.step import FED_BACK, Span, Step
 from tests.support.devices import RandomTensors, described
-from tests.support.gpu import ON_CARD, HostGpu, open_gpu, poisoned_memory
+from tests.support.gpu import ON_CARD, REAL_GPU, HostGpu, open_gpu, poisoned_memory
 from tests.support.recording import CaptureError
 from tests.support.work import work_of
 
@@ -134,6 +138,27 @@ def test_pool_is_sized_after_a_trial_graph_and_leaves_room_for_the_others(monkey
     # Two sizes that decode and one with chunks, and then two heads.
     assert gpu.calls[-7:] == ["capture", "measure", *["capture"] * 5]
     assert offered == [gpu.free - 3 * (256 << 10)]
+
+
+def test_graph_that_nobody_replays_lives_as_long_as_the_gpu(monkeypatch):
+    alive = weakref.WeakSet()
+
+    class NotedGraph:
+        def __init__(self):
+            alive.add(self)
+
+        def replay(self):
+            pass
+
+    stubs = {"CUDAGraph": NotedGraph, "graph": lambda *args, **options: contextlib.nullcontext()}
+    monkeypatch.setattr(torch, "cuda", mock.Mock(**stubs))
+    gpu = REAL_GPU(0)
+
+    gpu.capture(lambda: None)
+
+    assert len(alive) == 1
+    del gpu
+    assert not alive
 
 
 @pytest.mark.skipif(ON_CARD, reason="only the stand-in notices")
