@@ -38,6 +38,8 @@ from tests.support.gpu import HostGpu
 from tests.support.quantized import SCHEMES
 from tests.support.real_shapes import FAMILY_SHAPES, real_shape
 
+ANGLE_STACK_BYTES = 32
+
 
 class MetaGpu(HostGpu):
     device = torch.device("meta")
@@ -156,7 +158,10 @@ def spills(kernel):
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
-    return b"STACK:0 " not in usage
+    # To reduce a huge angle, NVIDIA's sine and cosine index a small array, which some assemblers
+    # leave on the stack. Only the reduction reads the table of 2 / pi.
+    allowed = ANGLE_STACK_BYTES if "__cudart_i2opi_f" in kernel.asm["ptx"] else 0
+    return int(re.search(rb"STACK:(\d+)", usage)[1]) > allowed
 
 
 def main(capability, shape, schemes=""):
