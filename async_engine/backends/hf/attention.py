@@ -55,6 +55,8 @@ class PagedCache(Protocol):
     def resize(self, blocks: int) -> None:
         """What the cache held is lost."""
 
+    def forget_layers(self) -> None: ...
+
     def begin(self, step: Step) -> PagedStep: ...
 
 

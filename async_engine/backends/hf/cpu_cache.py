@@ -33,6 +33,9 @@ class CpuCache:
             for keys, values in self._layers
         ]
 
+    def forget_layers(self) -> None:
+        self._layers = []
+
     def begin(self, step: Step) -> PagedStep:
         spans = list(step.spans)
         token_ids = [

@@ -47,6 +47,9 @@ class CudaCache:
         for layer in self._layers:
             layer.kv = allocate_kv(layer.attention.cache, blocks, layer.kv.dtype, layer.kv.device)
 
+    def forget_layers(self) -> None:
+        self._layers = []
+
     def begin(self, step: Step) -> PagedStep:
         self._tables.update(step.spans)
         tile_sizes = {layer.launch.tile_tokens for layer in self._layers}

@@ -1,9 +1,12 @@
 """Loads a transformers model, and runs a step of many sequences through it."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 
 from headrace.backends.cuda.start_up import is_for_want_of_a_compiler
@@ -21,9 +24,16 @@ _PROBE_BLOCKS = ((2, 0), (1,))
 PROBE_SLOTS, PROBE_POSITIONS = len(_PROBE_CUTS), max(map(max, _PROBE_CUTS))
 """What a cache must have room for, however low the options are."""
 _FLOAT32_TOLERANCE = 1e-3
-# In bfloat16, rounding alone puts the worst row of GPT-2 or of Granite's experts off by 13%.
-# Recurrent layers put it off by more than 100%.
-_HALF_TOLERANCE = 0.4
+_HALF_TOLERANCE = 1e-2
+# Two runs that round independently are about 1.4 times as far apart as either is from the truth.
+_ROUNDING_MARGIN = 3
+
+
+class _Logits(NamedTuple):
+    """Of the same tokens."""
+
+    alone: Tensor
+    paged: Tensor
 
 
 class HfModel:
@@ -35,15 +45,13 @@ class HfModel:
         self._cache = cache
         self._model = _load(config, dtype).to(device)
         try:
-            error = self._probe(config.vocab_size, device)
+            fault = self._fault(config.vocab_size, dtype, device)
         except Exception as failure:
             if isinstance(failure, torch.OutOfMemoryError) or is_for_want_of_a_compiler(failure):
                 raise
             raise config.refusal("it does not run on a paged cache", failure) from failure
-        is_half = dtype != torch.float32
-        if not error <= (_HALF_TOLERANCE if is_half else _FLOAT32_TOLERANCE):
-            doubt = ", and dtype float32 would show whether rounding is to blame" if is_half else ""
-            raise config.refusal(f"batched and in chunks, its logits are off by {error:.1%}{doubt}")
+        if fault:
+            raise config.refusal(fault)
 
     @torch.inference_mode()
     def forward(self, step: Step) -> Tensor:
@@ -59,22 +67,40 @@ class HfModel:
             ).logits[0]
         return logits[: len(step.logit_tokens)]
 
+    def _fault(self, vocab_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+        tolerance = _FLOAT32_TOLERANCE if dtype == torch.float32 else _HALF_TOLERANCE
+        served = self._probe(vocab_size, device)
+        errors = _row_errors(served.paged, served.alone)
+        if (worst := float(errors.max())) <= tolerance:
+            return None
+        complaint = "batched and in chunks, its logits are off by {:.1%}".format
+        if dtype == torch.float32:
+            return complaint(worst)
+        if not errors.isfinite().all():
+            return "its logits are not finite, which a wider dtype may mend"
+
+        # Rounding alone puts a row of GPT-2 off by 13% in bfloat16, so no bound would do.
+        with _computing_in_float32(self._model):
+            exact = self._probe(vocab_size, device)
+        self._start_cache()
+        if not (worst := float(_row_errors(exact.paged, exact.alone).max())) <= tolerance:
+            return f"{complaint(worst)}, and not through rounding"
+        # Not the worst row, where one run may have broken a near tie between experts the other way.
+        rounding = float(_row_errors(served.alone, exact.alone).median())
+        if (usual := float(errors.median())) > max(tolerance, _ROUNDING_MARGIN * rounding):
+            return f"{complaint(usual)}, where rounding explains {rounding:.1%}: use dtype float32"
+        return None
+
     @torch.inference_mode()
-    def _probe(self, vocab_size: int, device: torch.device) -> float:
-        """The worst row's error, as a share of its spread."""
+    def _probe(self, vocab_size: int, device: torch.device) -> _Logits:
         generator = torch.Generator().manual_seed(0)
         sequences = [torch.randint(vocab_size, (c[-1],), generator=generator) for c in _PROBE_CUTS]
-        alone = [
-            self._model(ids[None].to(device), use_cache=False).logits[0].float()
-            for ids in sequences
-        ]
+        self._model.set_attn_implementation("eager")
+        alone = [self._model(ids[None].to(device), use_cache=False).logits[0] for ids in sequences]
 
         self._model.set_attn_implementation(IMPLEMENTATION)
-        self.forward(Step.of([Span(0, 0, (0,), (0,))], (), ()))
-        if not self._cache.block_bytes:
-            raise NotImplementedError("it makes no call to the attention interface")
-        self._cache.resize(sum(map(len, _PROBE_BLOCKS)))
-        errors = []
+        self._start_cache()
+        expected, actual = [], []
         for piece in range(len(_PROBE_CUTS[0]) - 1):
             spans, wanted = [], []
             for slot, (cuts, blocks) in enumerate(zip(_PROBE_CUTS, _PROBE_BLOCKS, strict=True)):
@@ -82,10 +108,45 @@ class HfModel:
                 spans.append(Span(slot, start, tuple(sequences[slot][start:end].tolist()), blocks))
                 wanted.append(alone[slot][start:end])
             # Not every row, to see that the model keeps the ones asked for.
-            expected = torch.cat(wanted)[1:]
-            actual = self.forward(Step.of(spans, range(1, len(expected) + 1), ()))
-            errors.append((actual - expected).std(1) / expected.std(1))
-        return float(torch.cat(errors).max())
+            expected.append(torch.cat(wanted)[1:])
+            actual.append(self.forward(Step.of(spans, range(1, len(expected[-1]) + 1), ())))
+        return _Logits(torch.cat(expected).float(), torch.cat(actual).float())
+
+    def _start_cache(self) -> None:
+        """The cache learns the layers' shapes and type from a step."""
+        self._cache.forget_layers()
+        self.forward(Step.of([Span(0, 0, (0,), (0,))], (), ()))
+        if not self._cache.block_bytes:
+            raise NotImplementedError("it makes no call to the attention interface")
+        self._cache.resize(sum(map(len, _PROBE_BLOCKS)))
+
+
+def _row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each as a share of its row's spread."""
+    return (actual - expected).std(1) / expected.std(1)
+
+
+class _Widen(torch.nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+@contextmanager
+def _computing_in_float32(model: torch.nn.Module) -> Iterator[None]:
+    """A weight is widened whenever it is read, so the whole model is never held in float32."""
+    weights = [
+        (module, name)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.is_floating_point()
+    ]
+    with ExitStack() as undo:
+        for module, name in weights:
+            parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+            undo.callback(
+                parametrize.remove_parametrizations, module, name, leave_parametrized=False
+            )
+        yield
 
 
 def _load(config: HfConfig, dtype: torch.dtype) -> Any:

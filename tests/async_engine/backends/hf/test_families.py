@@ -1,17 +1,24 @@
 """Models that run through transformers' code, against the same model run by itself."""
 
 import json
+import math
 import re
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn import functional
 from transformers import AutoModelForCausalLM, Gemma3TextConfig
-from transformers.models.olmo2.modeling_olmo2 import Olmo2Attention
+from transformers.models.olmo2.modeling_olmo2 import Olmo2Attention, Olmo2MLP
 
 from headrace import AsyncEngine, LoadError, SamplingParams
+from headrace.backends.hf import cpu_cache
+from headrace.backends.hf import model as hf_model
+from headrace.backends.hf.cpu_cache import CpuCache
+from headrace.backends.hf.model import HfModel
 from headrace.model import families
 from headrace.model.hf_config import HfConfig
+from headrace.scheduling.step import Span, Step
 from tests.support.devices import random_tokens
 from tests.support.hf_families import EXPERTS, FAMILIES, assert_greedy_as_in_transformers
 from tests.support.models import random_model, save_model
@@ -73,11 +80,11 @@ async def test_real_gpt2():
         assert engine.context_length == 1024
 
 
-async def test_half_type_passes_the_check_with_real_rounding_but_not_with_recurrence(tmp_path):
+async def test_real_gpt2_is_served_in_bfloat16_though_rounding_puts_it_far_off():
     async with AsyncEngine("openai-community/gpt2", dtype="bfloat16") as engine:
         assert "bfloat16" in engine.device
-    with pytest.raises(LoadError, match=r"logits are off .* dtype float32"):
-        await AsyncEngine(save_model(tmp_path, random_model("lfm2")), dtype="float16").__aenter__()
+        params = SamplingParams(temperature=0, max_tokens=1)
+        assert (await engine.generate("1, 2, 3, 4,", params)).text == " 5"
 
 
 @pytest.mark.parametrize(
@@ -100,6 +107,59 @@ async def test_architecture_that_would_be_wrong_is_refused_by_name(
 @pytest.fixture
 def olmo(tmp_path):
     return save_model(tmp_path, random_model("olmo2"))
+
+
+def open_model(folder, dtype):
+    cache = CpuCache()
+    return HfModel(HfConfig(folder, None), dtype, torch.device("cpu"), cache), cache
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_type_does_not_hide_a_fault_of_a_few_percent(olmo, monkeypatch, dtype):
+    forward = Olmo2MLP.forward
+
+    def leaking(mlp, x):
+        """As a convolution would. In a batch, a token's neighbour may be another request's."""
+        return forward(mlp, x + 0.01 * functional.pad(x, (0, 0, 1, -1)))
+
+    monkeypatch.setattr(Olmo2MLP, "forward", leaking)
+    with pytest.raises(LoadError, match=r"off by [1-4]\.\d%, and not through rounding"):
+        open_model(olmo, dtype)
+
+
+def test_fault_that_only_the_half_type_has_is_refused(olmo, monkeypatch):
+    attend = cpu_cache._attend
+
+    def blunted(q, k, v, mask, scale, cap):
+        return attend(q, k, v, mask, scale * (1 if q.dtype == torch.float32 else 0.9), cap)
+
+    monkeypatch.setattr(cpu_cache, "_attend", blunted)
+    with pytest.raises(LoadError, match="where rounding explains"):
+        open_model(olmo, torch.bfloat16)
+
+
+def test_overflow_in_float16_is_refused(tmp_path):
+    model = random_model("olmo2")
+    model.model.norm.weight.data *= 3e4
+    with pytest.raises(LoadError, match="not finite"):
+        open_model(save_model(tmp_path, model), torch.float16)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.families] * (name != "mixtral")) for name in FAMILIES],
+)
+def test_check_in_float32_leaves_the_model_and_its_cache_as_they_were(
+    tmp_path, monkeypatch, family
+):
+    random_model(family, pad_token_id=0, **FAMILIES[family]).save_pretrained(tmp_path)
+    step, outcomes = Step.of([Span(0, 0, (5, 6, 7), (0,))], (2,), ()), []
+    # Rounding exceeds only the first, so only that load computes in float32.
+    for tolerance in (1e-4, math.inf):
+        monkeypatch.setattr(hf_model, "_HALF_TOLERANCE", tolerance)
+        model, cache = open_model(tmp_path, torch.bfloat16)
+        outcomes.append((model.forward(step).tolist(), cache.block_bytes))
+    assert outcomes[0] == outcomes[1]
 
 
 @pytest.mark.parametrize(
