@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from headrace.load_tests.gpu.plan import SECONDS, TEST_ROWS, chosen_rows, command_of
-from headrace.load_tests.gpu.report import ARCHIVE, DONE, SUMMARY, GpuReport, RowRecord
+from headrace.load_tests.gpu.report import ARCHIVE, SUMMARY, GpuReport, RowRecord
 from headrace.load_tests.gpu.timetable import NO_GPU_STATUS, Timetable
 
 _MOST_MINUTES = 24 * 60
@@ -36,7 +36,7 @@ def main() -> None:
         show(report.closing())
     if flags.report:
         print(f"\nThe report is in {flags.report / SUMMARY} and {flags.report / ARCHIVE}.")
-    sys.exit(0 if all(row.status == DONE for row in rows) else 1)
+    sys.exit(0 if all(row.went_well for row in rows) else 1)
 
 
 def _parse_flags() -> argparse.Namespace:
@@ -76,7 +76,7 @@ def _parse_flags() -> argparse.Namespace:
     flags = parser.parse_args()
     if not 0 < flags.minutes <= _MOST_MINUTES:
         parser.error(f"--minutes is {flags.minutes:g}, but must be from 0 to {_MOST_MINUTES}")
-    if not flags.pytest and (tests := TEST_ROWS.keys() & flags.rows):
+    if not flags.pytest and (tests := TEST_ROWS.intersection(flags.rows)):
         parser.error(f"the row {min(tests)} needs --pytest, which `make gpu-report` gives")
     return flags
 

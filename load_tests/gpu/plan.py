@@ -4,24 +4,27 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-TEST_ROWS = {"tests": 110, "tests-alone": 35}
-BENCHMARK_ROWS = {
+# Only a row that hangs or compiles much takes its whole time, so these add up to more than a run.
+SECONDS = {
+    "machine": 60,
+    "tests": 110,
     "crowd": 80,
-    "solo": 60,
     "steps": 50,
     "first-token": 50,
     "sockets": 50,
-    "sampler": 40,
     "long-context": 40,
-    "4-bit": 60,
     "moe": 60,
     "hybrid": 60,
+    "4-bit": 60,
+    "solo": 60,
+    "sampler": 40,
+    "tests-alone": 60,
     "products": 50,
     "layers": 30,
     "peer": 90,
+    "tiles": 180,
 }
-# Only a row that hangs or compiles much takes its whole time, so these add up to more than a run.
-SECONDS = {"machine": 60, **TEST_ROWS, **BENCHMARK_ROWS, "tiles": 180}
+TEST_ROWS = {"tests", "tests-alone"}
 
 # Modules of the checkout's tests, which an installed package lacks.
 _PYTEST_PLUGIN = "tests.support.card_run"
@@ -30,7 +33,7 @@ _REHEARSAL = "tests.support.gpu_rehearsal"
 
 def chosen_rows(named: Sequence[str], with_tests: bool) -> list[str]:
     """Every run begins by noting the machine, which also shows whether it has a GPU."""
-    usual = [*(TEST_ROWS if with_tests else ()), *BENCHMARK_ROWS]
+    usual = [row for row in SECONDS if row != "tiles" and (with_tests or row not in TEST_ROWS)]
     return list(dict.fromkeys(["machine", *(named or usual)]))
 
 

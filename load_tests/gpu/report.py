@@ -10,7 +10,7 @@ from pathlib import Path
 from headrace.load_tests.gpu.findings import Finding, replace_file
 
 SUMMARY, ARCHIVE = "summary.md", "gpu-report.tar.gz"
-DONE = "done"
+DONE, PARTIAL = "done", "partial: its time ran out, and nothing had failed"
 _MOST_LOG_BYTES = 4 << 20
 _TAIL_LINES, _TAIL_COLUMNS = 3, 200
 _REHEARSAL = """\
@@ -31,6 +31,10 @@ class RowRecord:
     @property
     def log(self) -> Path:
         return self.folder / "output.log"
+
+    @property
+    def went_well(self) -> bool:
+        return self.status in (DONE, PARTIAL)
 
     def last_lines(self) -> list[str]:
         text = _clipped(self.log).decode(errors="replace") if self.log.exists() else ""
@@ -55,7 +59,7 @@ class GpuReport:
         text += "".join(_table_line((r.name, r.status, f"{r.seconds:.0f}")) for r in self.rows)
         unfinished = [row for row in self.rows if row.status != DONE]
         for row in unfinished:
-            if lines := row.last_lines():
+            if not row.went_well and (lines := row.last_lines()):
                 text += f"\nThe end of {row.name}/{row.log.name}:\n\n"
                 text += "".join(f"    {line}\n" for line in lines)
         if unfinished:

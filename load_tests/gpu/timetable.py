@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from headrace.load_tests.gpu import keeper
-from headrace.load_tests.gpu.findings import NO_GPU, read_findings
-from headrace.load_tests.gpu.report import DONE, GpuReport, RowRecord
+from headrace.load_tests.gpu.findings import NO_GPU, may_be_cut, read_findings
+from headrace.load_tests.gpu.report import DONE, PARTIAL, GpuReport, RowRecord
 
 NO_GPU_STATUS = "found no GPU"
 # A process that is stuck in the driver cannot be killed at once, and the deadline outranks it.
@@ -68,7 +68,9 @@ class Timetable:
             exit_status = process.poll()
         row.findings, row.seconds = read_findings(row.folder), time.monotonic() - started
         if exit_status is None:
-            row.status = self._reason_to_stop or "timed out"
+            row.status = self._reason_to_stop or (
+                PARTIAL if may_be_cut(row.folder) else "timed out"
+            )
         elif exit_status == NO_GPU:
             row.status, self._reason_to_stop = NO_GPU_STATUS, "there is no GPU"
         else:

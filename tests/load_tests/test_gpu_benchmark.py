@@ -33,27 +33,31 @@ TOY_PRODUCTS = ProductSizes((8, 256), batches=(1, 3))
 # For each of a row's findings, how many figures it has. One that is nan or inf would be missing.
 FIGURES = {
     "crowd": [1, 2, 3],
-    "solo": [3],
     "steps": [2, 2, 2, 2],
     "first-token": [3],
     "sockets": [5],
-    "sampler": [3, 3],
     "long-context": [3],
-    "4-bit": [3, 2, 2],
     "moe": [3, 2, 2],
     "hybrid": [3, 2, 2],
+    "4-bit": [3, 2, 2],
+    "solo": [3],
+    "sampler": [3, 3],
     "products": [4] * 6,
     "layers": [2, 2],
     "peer": [3],
     "tiles": [2] * 6,
 }
 QUICK_ROWS = "long-context", "sampler", "products", "layers", "tiles"
+# A card would end a stream of a few tokens before the next one began, or in a single frame.
+CARD_STRETCH = 500
 
 
 @pytest.fixture(scope="module")
 def toys(tmp_path_factory):
-    sizes = toy_sizes(tmp_path_factory.mktemp("toys"))
-    return dataclasses.replace(sizes, launcher=LAUNCHER) if ON_CARD else sizes
+    folder = tmp_path_factory.mktemp("toys")
+    if not ON_CARD:
+        return toy_sizes(folder)
+    return dataclasses.replace(toy_sizes(folder, CARD_STRETCH), launcher=LAUNCHER)
 
 
 @pytest.mark.kernels
@@ -73,6 +77,18 @@ def test_a_row_is_measured(monkeypatch, tmp_path, toys, row):
         for step in ("steady", "mixed"):
             assert json.loads((tmp_path / f"{step}-trace.json").read_text())["traceEvents"]
             assert "Self CPU" in (tmp_path / f"{step}-kernels.txt").read_text()
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("row", ["first-token", "sockets"])
+def test_a_server_row_is_measured_however_fast_the_device(tmp_path, row):
+    flag, program = LAUNCHER
+    on_a_clock = f"import sys; sys.argv[sys.argv.index('cuda')] = 'fake:0'; {program}"
+    sizes = dataclasses.replace(toy_sizes(tmp_path, CARD_STRETCH), launcher=(flag, on_a_clock))
+
+    [finding] = MEASURES[row](Site(HostGpu(0), sizes, tmp_path))
+
+    assert [len(re.findall(r"\b\d[\d,.]*", finding.result))] == FIGURES[row]
 
 
 def test_the_rows_that_are_planned_are_those_measured_tested_and_documented():

@@ -14,10 +14,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from headrace.load_tests.gpu import timetable
-from headrace.load_tests.gpu.findings import NO_GPU, read_findings
-from headrace.load_tests.gpu.plan import BENCHMARK_ROWS, chosen_rows, command_of
-from headrace.load_tests.gpu.report import ARCHIVE, SUMMARY, GpuReport, RowRecord
+from headrace.load_tests.gpu import plan, timetable
+from headrace.load_tests.gpu.findings import NO_GPU, allow_cut, may_be_cut, read_findings
+from headrace.load_tests.gpu.plan import chosen_rows, command_of
+from headrace.load_tests.gpu.report import ARCHIVE, PARTIAL, SUMMARY, GpuReport, RowRecord
 from headrace.load_tests.gpu.timetable import Timetable, time_limit
 from tests.support import card_run
 from tests.support.manual import ROOT
@@ -130,6 +130,51 @@ def test_a_row_gets_its_seconds_or_what_is_left_or_a_share_of_spare_time(wanted,
     assert time_limit(wanted, left) == limit
 
 
+@pytest.mark.parametrize(
+    ("allowed", "status", "exit_status"), [(True, PARTIAL, 0), (False, "timed out", 1)]
+)
+def test_a_row_that_allows_a_cut_is_partial_and_no_failure(
+    tmp_path, monkeypatch, allowed, status, exit_status
+):
+    def command(row, folder, seconds, **_):
+        allow_cut(folder, True)
+        allow_cut(folder, allowed)
+        return [sys.executable, "-S", "-c", "import time; time.sleep(200)"]
+
+    monkeypatch.setattr(plan, "command_of", command)
+    monkeypatch.setattr(plan, "chosen_rows", lambda *_: ["tests"])
+    monkeypatch.setattr(timetable, "time_limit", lambda *_: 0)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--report", str(tmp_path)])
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_module("headrace.load_tests.gpu", run_name="__main__")
+
+    assert stopped.value.code == exit_status
+    assert f"| tests | {status} |" in (tmp_path / SUMMARY).read_text()
+
+
+def test_tests_may_be_cut_only_after_a_pass_and_before_any_failure(tmp_path):
+    tally, allowed = card_run.Tally(tmp_path), []
+    tally.pytest_runtest_logstart("test_hangs")
+    for outcome in ("skipped", "passed", "failed", "passed"):
+        name = f"test_{len(allowed)}"
+        tally.pytest_runtest_logstart(name)
+        tally.pytest_runtest_logreport(pytest.TestReport(name, (), {}, outcome, None, "call"))
+        tally.pytest_runtest_logfinish(name)
+        allowed.append(may_be_cut(tmp_path))
+
+    assert allowed == [False, True, False, False]
+    assert [each.measure for each in read_findings(tmp_path)] == ["tests", "test_2", "test_hangs"]
+
+
+@pytest.mark.families
+def test_selecting_no_test_that_needs_the_whole_card_is_no_failure(tmp_path):
+    (tmp_path / "test_shared.py").write_text("def test_passes(): pass\n")
+    arguments = [str(tmp_path)]
+    command = command_of("tests-alone", tmp_path, 100, pytest_arguments=arguments, rehearse=True)
+
+    assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 0
+
+
 def test_no_row_follows_one_that_finds_no_gpu(tmp_path):
     assert run_rows(tmp_path, ["no-gpu", "fine"])["fine"] == "skipped: there is no GPU"
 
@@ -180,7 +225,7 @@ def test_the_minutes_count_from_the_given_moment_and_a_rehearsal_says_what_it_is
     assert subprocess.run(command, capture_output=True).returncode == 1
     summary = (tmp_path / SUMMARY).read_text()
     assert summary.startswith("# GPU report: a REHEARSAL\n")
-    assert summary.count("skipped: no time was left") == 1 + len(BENCHMARK_ROWS)
+    assert summary.count("skipped: no time was left") == len(chosen_rows([], False))
 
 
 @pytest.mark.parametrize(
@@ -201,10 +246,11 @@ def test_bad_flags_are_refused_before_any_row_runs(monkeypatch, capsys, flags, c
 
 
 def test_tests_come_before_the_benchmark_and_the_sweep_runs_only_when_named():
-    assert chosen_rows([], True) == ["machine", "tests", "tests-alone", *BENCHMARK_ROWS]
-    assert chosen_rows([], False) == ["machine", *BENCHMARK_ROWS]
+    usual = chosen_rows([], True)
+    assert usual[:3] == ["machine", "tests", "crowd"]
+    assert [row for row in usual if row not in chosen_rows([], False)] == ["tests", "tests-alone"]
     assert chosen_rows(["tiles", "machine", "solo", "tiles"], True) == ["machine", "tiles", "solo"]
-    assert "tiles" not in BENCHMARK_ROWS
+    assert "tiles" not in usual
 
 
 def test_every_function_gets_a_case_before_any_gets_a_second():
@@ -234,13 +280,13 @@ def test_the_tests_that_the_plugin_names_exist():
 
 @pytest.mark.families
 @pytest.mark.parametrize(
-    ("row", "counts", "failures"),
+    ("row", "counts", "named"),
     [
         ("tests", "1 passed, 2 failed, 1 skipped, 0 not run", ["test_crashes", "test_fails"]),
-        ("tests-alone", "1 passed, 0 failed, 0 skipped, 1 not run", []),
+        ("tests-alone", "1 passed, 0 failed, 0 skipped, 1 not run", ["test_is_cut_off"]),
     ],
 )
-def test_outcomes_outlast_a_process_that_dies(tmp_path, row, counts, failures):
+def test_outcomes_outlast_a_process_that_dies(tmp_path, row, counts, named):
     (tmp_path / "test_shared.py").write_text(
         "import os, pytest\n"
         "def test_passes(): pass\n"
@@ -254,8 +300,8 @@ def test_outcomes_outlast_a_process_that_dies(tmp_path, row, counts, failures):
     command = command_of(row, tmp_path, 100, pytest_arguments=[str(tmp_path)], rehearse=True)
 
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
-    tally, *failed = read_findings(tmp_path)
+    tally, *others = read_findings(tmp_path)
     assert tally.result == counts
-    assert sorted(each.measure.partition("::")[2] for each in failed) == failures
-    if failures:
+    assert sorted(each.measure.partition("::")[2] for each in others) == named
+    if row == "tests":
         assert "ValueError: a wrong size" in (tmp_path / "failures.log").read_text()

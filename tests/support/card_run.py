@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.load_tests.gpu.findings import Finding, write_findings
+from headrace.load_tests.gpu.findings import Finding, allow_cut, write_findings
 
 # Patterns of test ids. These measure the card's free memory, or take much of it.
 NEED_THE_WHOLE_CARD = (
@@ -44,7 +44,9 @@ def pytest_cmdline_main(config):
             # Compiling takes most of the time, and that is work for the processor.
             option.numprocesses, option.maxschedchunk = _workers(), 1
             os.environ.setdefault("OMP_NUM_THREADS", "2")
-    return (yield)
+    status = yield
+    # The caller may have selected only tests that share the card.
+    return 0 if option.alone and status == pytest.ExitCode.NO_TESTS_COLLECTED else status
 
 
 @pytest.hookimpl(trylast=True)
@@ -89,6 +91,7 @@ def share_of_the_card(request, monkeypatch):
 class Tally:
     def __init__(self, folder):
         self._folder, self._total, self._outcomes, self._failures = folder, 0, {}, {}
+        self._running = {}
 
     def pytest_collection_finish(self, session):
         self._total = len(session.items)
@@ -106,6 +109,12 @@ class Tally:
 
     def pytest_runtest_logstart(self, nodeid):
         self._append("outcomes.log", f"started {nodeid}")
+        self._running[nodeid] = None
+        self._write()
+
+    def pytest_runtest_logfinish(self, nodeid):
+        self._running.pop(nodeid, None)
+        self._write()
 
     def pytest_runtest_logreport(self, report):
         if report.passed and report.when != "call":
@@ -114,6 +123,7 @@ class Tally:
         self._append("outcomes.log", f"{report.outcome} {report.nodeid} {report.duration:.1f} s")
         if report.failed:
             self._note_failure(report)
+            self._running.pop(report.nodeid, None)  # One that ended its process never finishes.
         self._write()
 
     def _note_failure(self, report):
@@ -133,8 +143,16 @@ class Tally:
         kinds = "passed", "failed", "skipped", "not run"
         findings = [Finding("tests", ", ".join(f"{counts[kind]} {kind}" for kind in kinds))]
         for nodeid, cause in list(self._failures.items())[:_NAMED_FAILURES]:
-            findings.append(Finding(nodeid.rpartition("/")[2][:120], f"failed: {cause[:120]}"))
+            findings.append(Finding(_short(nodeid), f"failed: {cause[:120]}"))
+        # A test that hangs would otherwise pass for one that the time limit cut short.
+        if oldest := next(iter(self._running), None):
+            findings.append(Finding(_short(oldest), "had run longest of those that did not end"))
         write_findings(self._folder, findings)
+        allow_cut(self._folder, counts["passed"] > 0 and not self._failures)
+
+
+def _short(nodeid):
+    return nodeid.rpartition("/")[2][:120]
 
 
 def _is_in(patterns, item):

@@ -32,13 +32,15 @@ _HYBRID = {
 }
 
 
-def toy_sizes(folder):
+def toy_sizes(folder, stretch=1):
+    """A server's streams are `stretch` times as long as the interpreter needs them."""
+
     def toy(name, family, positions=16, **settings):
         own = {"max_position_embeddings": positions, "dtype": "float16"} | _ONE_HEAD | settings
         AutoConfig.for_model(family, **tiny_settings(family) | own).save_pretrained(folder / name)
         return folder / name
 
-    dense = toy("toy", "llama")
+    dense, longer = toy("toy", "llama"), toy("longer-toy", "llama", 64 * stretch)
     batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
     return Sizes(
         logits=(2, 500),
@@ -46,8 +48,8 @@ def toy_sizes(folder):
         repeats=1,
         solo=ServingLoad(dense, 1, 2, 5),
         crowd=ServingLoad(dense, 2, 2, 8),
-        sockets=ServingLoad(dense, 2, 2, 12),
-        company=ServingLoad(toy("longer-toy", "llama", 64), 1, 2, 60),
+        sockets=ServingLoad(longer, 2, 2, 12 * stretch),
+        company=ServingLoad(longer, 1, 2, 60 * stretch),
         long_prompt=5,
         long_context=12,
         batch=2,
