@@ -144,16 +144,18 @@ class Scheduler:
         seating, steady = self._seating, self._seating.steady
         for seat in (*steady.due(), *drafting):
             seating.attend_to(seat)
-        for seat in steady.out_of_blocks():
-            if not self._pool_is_full and (block := self.pool.take(1)):
-                steady.grow(seat, block)
-            else:
-                seating.attend_to(seat)  # Where blocks are scarce, they go by age.
-        attended = seating.attended()
-        if len(steady) + len(attended) <= self._capacity.step_tokens:
+        attended, growing = seating.attended(), steady.out_of_blocks()
+        # What is scarce goes by age, be it the room in a step or blocks.
+        if len(steady) + len(attended) > self._capacity.step_tokens:
+            rivals = list(self.running.values())
+        elif len(growing) + len(attended) > self.pool.free + self.pool.cached:
+            rivals = growing
+        else:
+            for seat in growing:
+                steady.grow(seat, self.pool.take(1) or ())
             return attended
-        for seat in self.running.values():
-            seating.attend_to(seat)  # So does the room in a step.
+        for seat in rivals:
+            seating.attend_to(seat)
         return seating.attended()
 
     def _continue(self, seat: Seat, plan: Plan, draft: list[int] | None) -> None:

@@ -9,7 +9,7 @@ from headrace.sampler.rows import Samples
 from headrace.sampler.settings import Settings
 from headrace.scheduling.scheduler import Capacity, Scheduler
 from headrace.scheduling.sequence import TokenSequence
-from tests.support.fake_device import FAIL
+from tests.support.fake_device import FAIL, FakeGrammar
 from tests.support.scheduler_driver import Driver, prompt_of
 from tests.support.work import work_of
 
@@ -92,3 +92,21 @@ def test_a_stream_that_resumes_goes_before_younger_ones_that_fill_the_step():
     assert len(driver.output(oldest)) == 5
     driver.finish()
     driver.assert_as_if_alone(oldest, *younger)
+
+
+def test_a_first_token_is_urgent_and_the_next_is_not():
+    crowd = Crowd(2)
+    newcomer = crowd.arrive()
+    crowd.steps(1)
+    steps = crowd.in_flight, crowd.scheduler.plan()
+    gains = [crowd.scheduler.commit(Samples([7] * len(s.rows), frozenset(), {})) for s in steps]
+    assert [each.urgent for each in gains] == [[newcomer], []]
+
+
+def test_the_last_block_goes_to_an_older_stream_that_is_not_steady():
+    driver = Driver(blocks=3)
+    older = driver.add(prompt_of(12), 10, grammar=FakeGrammar(99))
+    younger = driver.add(prompt_of(12, family=1), 10)
+    driver.finish()
+    assert driver.scheduler.preemptions == 0
+    driver.assert_as_if_alone(older, younger)
