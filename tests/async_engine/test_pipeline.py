@@ -9,10 +9,12 @@ import pytest
 from headrace.pipeline import Pipeline
 from headrace.requests.waker import VISITS_PER_TURN
 from headrace.scheduling.sequence import TokenSequence
-from tests.support.fake_device import FakeDevice, FakeGrammar, until, until_still
+from tests.support.fake_device import FakeDevice, FakeGrammar, fake_masks, until, until_still
 from tests.support.scheduler_driver import prompt_of
 
 pytestmark = pytest.mark.anyio
+
+CROWD = 16 * VISITS_PER_TURN
 
 
 @asynccontextmanager
@@ -119,3 +121,44 @@ async def test_a_grammar_that_waits_for_the_step_in_flight_holds_up_no_output():
         device.hold(after=1)
         await until_still(pipeline.monitor)
         assert heard == dict.fromkeys(crowd, 2)
+
+
+async def visits_while_steps_land(pipeline, device, **fields):
+    """Step 2 lands early in the round of step 1. Gives each visit's steps landed and queued."""
+    visits = []
+
+    def visit():
+        visits.append((pipeline.monitor.stats().steps, len(device.calls) // 2))
+        if len(visits) == 3 * VISITS_PER_TURN:
+            device.hold(after=1)
+
+    device.hold(after=1)
+    async with running(pipeline):
+        for key in range(CROWD):
+            add(pipeline, TokenSequence(key, [5 + key], 9, **fields), visit)
+        await until(lambda: len(visits) >= CROWD)
+    return visits
+
+
+async def test_readers_give_way_until_the_next_step_is_queued():
+    device = FakeDevice(slots=CROWD)
+    visits = await visits_while_steps_land(Pipeline(device), device)
+    assert {queued for landed, queued in visits if landed == 2} == {4}
+
+
+async def test_without_overlap_a_whole_crowd_is_visited_before_the_next_step():
+    device = FakeDevice(slots=CROWD)
+    visits = await visits_while_steps_land(Pipeline(device, overlap=False), device)
+    assert visits[:CROWD] == [(1, 1)] * CROWD
+
+
+async def test_a_round_of_visits_goes_on_while_masks_are_made(monkeypatch):
+    calls = itertools.count()
+
+    async def make(_, constraints):
+        return fake_masks(constraints) if next(calls) < 2 else await anyio.sleep_forever()
+
+    monkeypatch.setattr("headrace.pipeline.MaskThread.make", make)
+    device = FakeDevice(slots=CROWD)
+    visits = await visits_while_steps_land(Pipeline(device), device, grammar=FakeGrammar(99))
+    assert visits[-1] == (2, 2)
