@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -75,6 +76,45 @@ def test_tokens_are_drawn_once_whether_in_the_graph_or_after_it(runner):
 def test_masks_for_a_step_without_constraints_are_refused(runner):
     with pytest.raises(ValueError, match="no constraints"):
         queue(runner, drawing(0, (5,)), Masks([0], np.zeros((1, 1), np.int32)))
+
+
+class LateGpu(HostGpu):
+    """Its copies and graphs run only once the host waits for a later mark."""
+
+    def __init__(self):
+        self._queue, self._done = [], 0
+
+    def copy(self, source, target):
+        self._queue.append(partial(target.copy_, source))
+
+    def capture(self, launch):
+        return partial(self._queue.append, super().capture(launch))
+
+    def mark(self):
+        mark = super().mark()
+        mark.synchronize = partial(self._run_up_to, len(self._queue))
+        return mark
+
+    def _run_up_to(self, end):
+        while self._done < end:
+            self._queue[self._done]()
+            self._done += 1
+
+
+@pytest.mark.skipif(ON_CARD, reason="its graphs run in the interpreter")
+def test_step_keeps_its_pinned_inputs_until_the_device_has_read_them():
+    runner = open_runner(LateGpu())
+
+    def launch(token):
+        # A row with a target gives that token back.
+        return queue(runner, drawing(0, (5,), target=token))
+
+    first, second = launch(7), launch(8)
+    landed = [first()]
+    third = launch(9)
+    landed += second(), third()
+
+    assert [each.samples.token_ids for each in landed] == [[7], [8], [9]]
 
 
 class NotingGpu(HostGpu):
