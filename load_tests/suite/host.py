@@ -1,10 +1,13 @@
 """Whether the host keeps up with a fake device whose steps take 2 ms, as a GPU's do."""
 
+import signal
 import statistics
+import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 
+import anyio
 import numpy as np
 
 from headrace.load_tests.exchange import BenchError
@@ -37,7 +40,7 @@ class _Sample:
         frames = chain(
             *(zip(e.frame_times, e.frame_tokens, strict=True) for e in self.run.exchanges)
         )
-        arrived = sum(tokens for time, tokens in frames if self.start < time <= self.end)
+        arrived = sum(tokens for at, tokens in frames if self.start < at <= self.end)
         return arrived / (self.end - self.start)
 
     @property
@@ -52,6 +55,12 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
     streams, median = bench.size(STREAMS), statistics.median
     async with bench.new_server(traced=True) as server:
         steady = [await _steady(bench, server, streams) for _ in repeats]
+        undisturbed_until = time.monotonic()
+        async with anyio.create_task_group() as tasks:
+            # A full collection is too rare to meet in a run this short.
+            tasks.start_soon(_steady, bench, server, streams)
+            await anyio.sleep(steady[-1].run.seconds / 2)
+            server.process.send_signal(signal.SIGUSR1)
     async with bench.new_server("--no-overlap", traced=True) as serial:
         without = [await _steady(bench, serial, streams) for _ in repeats]
     churning = {}
@@ -88,8 +97,9 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
     churned, samples = churning[streams]
     for when, where, spans in (
         ("while all stream", server, [(sample.start, sample.end) for sample in steady]),
-        ("as sockets open and close too", server, [(steady[0].run.started, np.inf)]),
+        ("as sockets open and close too", server, [(steady[0].run.started, undisturbed_until)]),
         ("as requests come and go", churned, [(samples[0].run.started, np.inf)]),
+        ("if a full one is forced while all stream", server, [(undisturbed_until, np.inf)]),
     ):
         pauses = [b - a for a, b in where.collections() if any(s < a < e for s, e in spans)]
         longest = [(1e3 * max(pauses, default=0.0), STEP_MILLISECONDS)]

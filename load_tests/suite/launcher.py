@@ -1,7 +1,11 @@
-"""Runs `headrace` and notes its garbage collections: `launcher PAUSES_FILE ARGUMENTS...`."""
+"""Runs `headrace` and notes its garbage collections: `launcher PAUSES_FILE ARGUMENTS...`.
+
+SIGUSR1 makes it do a full collection.
+"""
 
 import gc
 import json
+import signal
 import sys
 import time
 from pathlib import Path
@@ -12,6 +16,7 @@ if __name__ == "__main__":
     pauses_file = Path(sys.argv.pop(1))
     edges: list[float] = []  # Collections never nest, so starts and ends alternate.
     gc.callbacks.append(lambda phase, info: edges.append(time.monotonic()))
+    signal.signal(signal.SIGUSR1, lambda *_: gc.collect())
     try:
         run_headrace()
     finally:
