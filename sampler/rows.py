@@ -69,9 +69,10 @@ class Rows(Sequence[Row]):
 
     def with_logprobs(self) -> list[tuple[int, int]]:
         """The index of each row that wants any, and its number of alternatives."""
-        alternatives = self.words[:, ALTERNATIVES]
-        (indexes,) = (alternatives != NO_LOGPROBS).nonzero()
-        return list(zip(indexes.tolist(), alternatives[indexes].tolist(), strict=True))
+        alternatives = self.words[:, ALTERNATIVES].tolist()
+        if alternatives.count(NO_LOGPROBS) == len(alternatives):
+            return []
+        return [(index, count) for index, count in enumerate(alternatives) if count != NO_LOGPROBS]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from headrace.sampler.grammar import Constraint
 from headrace.sampler.rows import DRAW, Row, Samples, SlotSetup
 from headrace.scheduling.sequence import Seat, TokenSequence
@@ -112,7 +110,7 @@ class Plan:
     def step(self) -> Step:
         steady = self.steady
         if steady and not self._spans:
-            return Step(steady.spans(), np.arange(len(steady.seats), dtype=np.int32), steady.rows)
+            return steady.step
         step = Step.of(
             self._spans,
             self._logit_tokens,
@@ -122,7 +120,7 @@ class Plan:
             self._restores,
             sorted(self._saves),
         )
-        return step.followed_by(steady.spans(), steady.rows) if steady else step
+        return step.followed_by(steady.step) if steady else step
 
     def _score(self, seat: Seat, start: int, end: int) -> range:
         """Add a row for each prompt token whose logprob these tokens yield, and is still owed."""

@@ -125,7 +125,7 @@ class Scheduler:
             gains.others.extend(steady.sequences)
             for eventful in steady.settle(samples, self._seating.draining):
                 self._settle(PlannedSpan(*eventful), samples, gains)
-            for seat, end in steady.filled_blocks():
+            for seat, end in steady.filled_blocks:
                 if not seat.vacated:
                     self._index_blocks(seat, end)
         self._seating.note_committed()

@@ -1,7 +1,7 @@
 """What the scheduler asks of the device."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -100,20 +100,18 @@ class Step:
     def token_count(self) -> int:
         return len(self.spans.token_ids)
 
-    def followed_by(self, spans: Spans, rows: Rows) -> "Step":
-        """With more spans at its end, each of one token that has a row."""
-        own, first = self.spans, self.token_count
-        joined = Spans(
-            np.concatenate((own.slots, spans.slots)),
-            np.concatenate((own.starts, spans.starts)),
-            np.concatenate((own.lengths, spans.lengths)),
-            np.concatenate((own.token_ids, spans.token_ids)),
-            own.blocks + spans.blocks,
+    def followed_by(self, other: "Step") -> "Step":
+        """With the spans and rows of another step at its end. That one must have nothing else."""
+        own, more = self.spans, other.spans
+        spans = Spans(
+            np.concatenate((own.slots, more.slots)),
+            np.concatenate((own.starts, more.starts)),
+            np.concatenate((own.lengths, more.lengths)),
+            np.concatenate((own.token_ids, more.token_ids)),
+            own.blocks + more.blocks,
         )
-        logit_tokens = np.arange(first, first + len(rows), dtype=np.int32)
-        return replace(
-            self,
-            spans=joined,
-            logit_tokens=np.concatenate((self.logit_tokens, logit_tokens)),
-            rows=Rows(np.concatenate((self.rows.words, rows.words))),
+        logit_tokens = np.concatenate((self.logit_tokens, other.logit_tokens + self.token_count))
+        rows = Rows(np.concatenate((self.rows.words, other.rows.words)))
+        return Step(
+            spans, logit_tokens, rows, self.setups, self.constraints, self.restores, self.saves
         )
