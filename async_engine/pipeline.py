@@ -8,12 +8,11 @@ Forward and sample only put work on the device's queue. So with two steps in fli
 runs step N while the host turns step N-1 into text and plans step N+1.
 """
 
+from asyncio import Queue
 from contextlib import closing
 
 import anyio
 from anyio.lowlevel import checkpoint
-from anyio.streams.memory import MemoryObjectReceiveStream as Inbox
-from anyio.streams.memory import MemoryObjectSendStream as Outbox
 
 from headrace.backends.device import STEPS_IN_FLIGHT, Device
 from headrace.backends.host import usable_cores
@@ -52,18 +51,17 @@ class Pipeline:
     async def run(self) -> None:
         """Run until cancelled, or until a stage raises."""
         # A queue has room for all the steps in flight, so no stage ever waits to send.
-        to_forward, planned = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
-        to_sample, unsampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
-        to_output, sampled = anyio.create_memory_object_stream[Step](STEPS_IN_FLIGHT)
-        with to_forward, planned, to_sample, unsampled, to_output, sampled, closing(self._masks):
+        # They are asyncio's, since anyio's streams were a fifth of a lone stream's step.
+        planned, unsampled, sampled = (Queue[Step](STEPS_IN_FLIGHT) for _ in range(3))
+        with closing(self._masks):
             async with anyio.create_task_group() as stages:
-                stages.start_soon(self._schedule, to_forward)
-                stages.start_soon(self._forward, planned, to_sample)
-                stages.start_soon(self._sample, unsampled, to_output)
+                stages.start_soon(self._schedule, planned)
+                stages.start_soon(self._forward, planned, unsampled)
+                stages.start_soon(self._sample, unsampled, sampled)
                 stages.start_soon(self._output, sampled)
                 stages.start_soon(self._hand_out)
 
-    async def _schedule(self, outbox: Outbox[Step]) -> None:
+    async def _schedule(self, outbox: Queue[Step]) -> None:
         """Choose the next step's tokens, before those of the step ahead of it are known."""
         while True:
             await self._steps.wait_for_room()
@@ -71,22 +69,22 @@ class Pipeline:
                 step = self.scheduler.plan(self._prefill_budget.tokens)
             if step:
                 self._steps.note_planned()
-                outbox.send_nowait(step)
+                outbox.put_nowait(step)
             else:
                 self._steps.note_nothing_to_plan()
                 await self.scheduler.changed.wait()
 
-    async def _forward(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
+    async def _forward(self, inbox: Queue[Step], outbox: Queue[Step]) -> None:
         """Queue the model's pass over those tokens. The logits stay on the device."""
-        async for step in inbox:
+        while step := await inbox.get():
             await self._turn.acquire()
             with self.monitor.timing("forward"):
                 self._device.enqueue_forward(step)
-            outbox.send_nowait(step)
+            outbox.put_nowait(step)
 
-    async def _sample(self, inbox: Inbox[Step], outbox: Outbox[Step]) -> None:
+    async def _sample(self, inbox: Queue[Step], outbox: Queue[Step]) -> None:
         """Queue the draw of the next tokens, and leave the waiting for them to `_output`."""
-        async for step in inbox:
+        while step := await inbox.get():
             masks = None
             if step.constraints:
                 # A grammar's mask follows from the last token, and is made while forward runs.
@@ -97,11 +95,11 @@ class Pipeline:
                 self._device.enqueue_sample(step, masks)
             self._steps.note_sampled()
             self._turn.release()
-            outbox.send_nowait(step)
+            outbox.put_nowait(step)
 
-    async def _output(self, inbox: Inbox[Step]) -> None:
+    async def _output(self, inbox: Queue[Step]) -> None:
         """Wait for a step's tokens, commit them, and hand them to their requests."""
-        async for step in inbox:
+        while step := await inbox.get():
             landed = await self._device.receive()
             with self.monitor.committing(step, landed):
                 gains = self.scheduler.commit(landed.samples)

@@ -48,11 +48,8 @@ async def generate_three(pipeline, device):
 class DawdlingPipeline(Pipeline):
     async def _sample(self, inbox, outbox):
         class SlowInbox:
-            def __aiter__(self):
-                return self
-
-            async def __anext__(self):
-                step = await inbox.receive()
+            async def get(self):
+                step = await inbox.get()
                 await until_still()  # Forward gets every chance to run ahead.
                 return step
 
