@@ -13,7 +13,7 @@ from headrace.scheduling.scheduler import Capacity
 from headrace.scheduling.step import FED_BACK, Step
 
 DEFAULT_STEP_MILLISECONDS = 10
-_PRIMES = np.array([2_654_435_761, 2_246_822_519, 2**31 - 1])
+_STRIDE = 7919
 
 
 class ClockDevice:
@@ -29,10 +29,11 @@ class ClockDevice:
         self.description = f"fake ({step:g} ms a step{prefill}, made-up tokens)"
         self.capacity = Capacity(1 << 18, options.max_running or 1024, options.step_tokens or 4096)
         # Special tokens stand at the ends of a vocabulary.
-        self._ordinary = range(vocab_size // 4, vocab_size - vocab_size // 4)
+        self._ordinary = np.arange(vocab_size // 4, vocab_size - vocab_size // 4, dtype=np.int32)
+        np.random.default_rng(0).shuffle(self._ordinary)
         self._step_seconds, self._chunk_seconds = step / 1000, chunk / 1000
         self._token_seconds = token / 1000
-        self._last_tokens = np.zeros(self.capacity.slots, np.int64)
+        self._last_tokens = np.zeros(self.capacity.slots, np.int32)
         self._started = self._busy_until = 0.0
         self._landings: deque[Landed] = deque()
 
@@ -40,25 +41,23 @@ class ClockDevice:
         self._started = max(time.monotonic(), self._busy_until)
 
     def enqueue_sample(self, step: Step, masks: Masks | None = None) -> None:
-        slots, positions, targets = step.rows.words[:, [SLOT, POSITION, TARGET]].T
-        inputs = step.spans.token_ids[step.logit_tokens]
-        previous = np.where(inputs == FED_BACK, self._last_tokens[slots], inputs)
-        picks = (previous * _PRIMES[0] + positions * _PRIMES[1]) % _PRIMES[2]
-        draws = targets == DRAW
-        tokens = np.where(draws, self._ordinary.start + picks % len(self._ordinary), targets)
-        failed = set()
+        words = step.rows.words
+        slots, previous = words[:, SLOT], step.spans.token_ids.take(step.logit_tokens)
+        np.putmask(previous, previous == FED_BACK, self._last_tokens.take(slots))
+        picks = previous * _STRIDE + words[:, POSITION]
+        tokens, failed = self._ordinary.take(picks % len(self._ordinary)), set()
         for row, bits in zip(masks.rows, masks.bits, strict=True) if masks else ():
             (allowed,) = np.unpackbits(bits.view(np.uint8), bitorder="little").nonzero()
             if len(allowed):
-                tokens[row] = allowed[picks[row] % len(allowed)]
+                tokens[row] = allowed[tokens[row] % len(allowed)]
             else:
                 failed.add(row)
-        self._last_tokens[slots[draws]] = tokens[draws]
-        token_ids = tokens.tolist()
-        scores = {
-            row: Scores(0.0, 1, [(token_ids[row], 0.0)][:alternatives])
-            for row, alternatives in step.rows.with_logprobs()
-        }
+        self._last_tokens.put(slots, tokens)
+        token_ids, scores = tokens.tolist(), {}
+        for row, alternatives in step.rows.with_logprobs():
+            if (target := words.item(row, TARGET)) != DRAW:
+                token_ids[row] = target
+            scores[row] = Scores(0.0, 1, [(token_ids[row], 0.0)][:alternatives])
         seconds = self._step_seconds
         if extra_tokens := step.token_count - len(step.spans):
             seconds += self._chunk_seconds + extra_tokens * self._token_seconds

@@ -14,6 +14,7 @@ from tests.support import SMOLLM
 
 PLANTED_BUGS = """
 import traceback
+import numpy
 from headrace.backends.clock import ClockDevice
 from headrace.cache.block_pool import BlockPool
 from headrace.load_tests.soak.launcher import main
@@ -21,7 +22,7 @@ from headrace.load_tests.soak.launcher import main
 sample, release, releases = ClockDevice.enqueue_sample, BlockPool.release, []
 
 def sample_by_batch(self, step, masks=None):
-    self._ordinary = range(1000 + (len(step.rows) > 1), 2000)
+    self._ordinary = numpy.arange(1000 + (len(step.rows) > 1), 2000)
     sample(self, step, masks)
 
 def forget_the_first_release(self, *args):
