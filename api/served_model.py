@@ -1,7 +1,7 @@
 """The engine as every route sees it."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from headrace import EngineError, SamplingParams, Stats, Stream, Tokenizer
@@ -26,9 +26,13 @@ class ServedModel(Engine):
         responses: ResponseSettings | None = None,
         limits: Limits | None = None,
         name: str | None = None,
+        aliases: Sequence[str] = (),
     ) -> None:
         self.model = model
         self.name = name or model
+        """The one in replies and metrics."""
+        self.names = list(dict.fromkeys([self.name, *aliases]))
+        """All that clients may ask for."""
         self.responses = responses or ResponseSettings()
         self.limits = limits or Limits()
         self.is_draining = False
@@ -73,7 +77,7 @@ class ServedModel(Engine):
             raise EngineError("the server is stopping")
 
     def check_name(self, requested: str | None) -> None:
-        if requested not in (None, self.name):
+        if requested is not None and requested not in self.names:
             message = f"this server has only the model {self.name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
