@@ -57,6 +57,9 @@ class Grammar:
     def copy(self) -> "Grammar":
         return Grammar(self.matcher.deep_copy(), self.tokenizer_size, self.vocab_size)
 
+    def close(self) -> None:
+        """Its sequence has ended. `error` and `is_complete` can still be read."""
+
     def advance(self, token_id: int) -> None:
         self.matcher.consume_token(token_id)
         self.note_error()

@@ -50,6 +50,9 @@ class FakeGrammar:
     def copy(self):
         return FakeGrammar(self.length)
 
+    def close(self):
+        pass
+
     def advance(self, token_id):
         self.tokens += (token_id,)
 
