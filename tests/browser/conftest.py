@@ -2,7 +2,9 @@
 
 import os
 import shutil
+from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 from playwright.async_api import async_playwright, expect
 
@@ -49,3 +51,19 @@ async def chat(visitor, stage):  # noqa: F811
         await visitor.open(url)
         yield visitor
         await visitor.page.close()
+
+
+@pytest.fixture
+async def intake(stage):  # noqa: F811
+    """While a test holds this lock, the server neither accepts nor refuses a request."""
+    lock, stream = anyio.Lock(), stage.engine.stream
+
+    @asynccontextmanager
+    async def stream_when_free(*given, **options):
+        async with lock:
+            pass
+        async with stream(*given, **options) as opened:
+            yield opened
+
+    stage.engine.stream = stream_when_free
+    return lock

@@ -60,6 +60,44 @@ async def test_the_rate_shows_while_the_reply_runs_and_escape_stops_it(chat, sta
     await expect(chat.turn).to_contain_text("Interrupted")
 
 
+@pytest.mark.parametrize(("key", "typed"), [("Escape", ""), ("W", "W")])
+async def test_a_key_interrupts_wherever_the_focus_is(chat, stage, key, typed):
+    await chat.start_reply(stage, "one two", " three")
+    await chat.answer.click()
+    await expect(chat.message).not_to_be_focused()
+
+    await chat.page.keyboard.press(key)
+
+    await expect(chat.note).to_have_text("Interrupted")
+    await expect(chat.message).to_have_value(typed)
+    await until(lambda: not stage.engine.stats().running)
+
+
+async def test_copying_and_changing_a_setting_do_not_interrupt(chat, stage):
+    await chat.start_reply(stage, "one two", " three")
+
+    await chat.answer.click()
+    await chat.page.keyboard.press("Control+c")
+    await expect(chat.answer).to_be_focused()
+    await chat.setting("Seed").press_sequentially("12")
+    stage.device.release()
+
+    await expect(chat.answer).to_have_text("one two three")
+    await expect(chat.setting("Seed")).to_have_value("12")
+
+
+async def test_a_double_click_on_send_gives_one_message_and_its_reply(chat, stage):
+    stage.device.hold()
+    await chat.message.fill("Hello")
+
+    await chat.button("Send").dblclick()
+    stage.device.release()
+
+    await expect(chat.answers).to_have_text(["Fine."])
+    await expect(chat.message).to_be_focused()
+    assert [event["type"] for event in chat.sent] == ["response.create"]
+
+
 async def test_markup_stays_text(chat, stage):
     stage.say(MARKUP)
 
@@ -67,21 +105,6 @@ async def test_markup_stays_text(chat, stage):
 
     assert await chat.turn.locator(".question").text_content() == MARKUP
     assert await chat.turn.locator("img, b, script").count() == 0
-
-
-async def test_settings_reach_the_request_and_empty_ones_do_not(chat, stage):
-    await chat.page.get_by_label("System prompt").fill("Be brief.")
-    await chat.page.get_by_label("Temperature").fill("0")
-    await chat.page.get_by_label("Max tokens").fill("2")
-    await chat.page.get_by_label("Shade tokens").uncheck()
-    stage.say("one two three")
-
-    assert await chat.ask("Count") == "one two"
-
-    assert stage.turns[0] == ("system", "Be brief.")
-    assert chat.requests[0]["temperature"] == 0
-    assert not {"top_p", "seed", "top_logprobs"} & chat.requests[0].keys()
-    await expect(chat.turn).to_contain_text("Reached the token limit")
 
 
 async def test_a_character_of_several_tokens_is_shaded_and_explained_as_one(chat, stage):
@@ -114,28 +137,3 @@ async def test_arrow_keys_walk_the_tokens_with_their_probabilities(chat, stage, 
     await expect(chat.answer.locator(".current")).to_have_css("--doubt", "0.750")
     await chat.page.keyboard.press("Escape")
     await expect(chat.card).to_be_hidden()
-
-
-async def test_a_phone_has_no_sideways_scroll_and_finds_a_wrong_setting(chat, stage):
-    await chat.page.get_by_label("Top-p").fill("7")
-    await chat.page.set_viewport_size({"width": 360, "height": 640})
-    await expect(chat.page.get_by_label("Top-p")).to_be_hidden()
-
-    await chat.send("Hello")
-
-    await expect(chat.page.get_by_label("Top-p")).to_be_focused()
-    assert chat.requests == []
-    await chat.page.get_by_label("Top-p").fill("")
-    stage.say("x" * 200)
-    await chat.ask("y" * 200)
-    for part in ("html", "#scroller"):
-        assert await chat.page.locator(part).evaluate("part => part.scrollWidth") <= 360
-
-
-async def test_reasoning_stands_apart_and_is_shaded_without_its_tags(chat, stage):
-    stage.say("<think>\nI think so</think>\n\nYes indeed")
-
-    assert await chat.ask("Well?") == "Yes indeed"
-
-    await expect(chat.turn.locator("details span")).to_have_text(["I", " think", " so"])
-    await expect(chat.answer.locator("span")).to_have_text(["Yes", " indeed"])

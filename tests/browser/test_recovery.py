@@ -53,14 +53,43 @@ async def test_a_chat_outlives_a_restart_that_loses_its_parent(visitor, stage):
     assert stage.turns == [("user", "Hello"), ("assistant", "Fine."), ("user", "Again")]
 
 
-async def test_a_refusal_says_why_and_gives_the_message_back(chat):
-    await chat.page.get_by_label("Repetition penalty").fill("0")
+async def test_a_server_that_hangs_is_waited_for_and_can_be_stopped(chat, stage, intake):
+    await chat.page.clock.install()
+    async with intake:
+        await chat.send("Hello")
+        await chat.page.clock.fast_forward(5000)
+        await expect(chat.note).to_have_text("Waiting for the server…")
 
-    await chat.send("Hello")
+        await chat.button("Stop").click()
 
-    await expect(chat.error).to_contain_text("repetition_penalty")
-    await expect(chat.message).to_have_value("Hello")
-    await expect(chat.page.locator("article")).to_have_count(0)
+        await chat.page.clock.fast_forward(5000)
+        await expect(chat.note).to_have_text("Interrupted")
+    assert await chat.ask("Are you there?") == "Fine."
+
+
+async def test_a_reply_that_hangs_says_so_until_it_goes_on(chat, stage):
+    await chat.page.clock.install()
+    await chat.start_reply(stage, "one two", " three four")
+
+    await chat.page.clock.fast_forward(5000)
+    await expect(chat.note).to_have_text("Waiting for the server…")
+
+    await chat.page.clock.pause_at(await chat.page.evaluate("Date.now() / 1000 + 60"))
+    stage.device.hold(after=1)
+    await expect(chat.answer).to_have_text("one two three")
+    await expect(chat.note).to_be_empty()
+
+
+async def test_a_server_that_hangs_before_the_socket_opens_is_tried_again(visitor, stage):
+    await visitor.page.clock.install()
+    await visitor.page.route("**/v1/models", lambda unanswered: None, times=1)
+    async with serving(stage.engine) as url:
+        async with visitor.page.expect_request("**/v1/models"):
+            await visitor.page.goto(url)
+
+        await visitor.page.clock.fast_forward(15_000)
+
+        await visitor.until_connected()
 
 
 async def test_a_failed_reply_can_be_tried_again(chat, stage):

@@ -2,6 +2,7 @@
 
 const FIRST_RETRY_MS = 250;
 const LAST_RETRY_MS = 4000;
+const REPLY_MS = 10_000;
 
 export class Connection {
   #listener;
@@ -30,14 +31,15 @@ export class Connection {
     this.#listener.onState("connecting");
     let reply, body;
     try {
-      reply = await fetch("v1/models", { headers: key ? { Authorization: `Bearer ${key}` } : {} });
+      const headers = key ? { Authorization: `Bearer ${key}` } : {};
+      reply = await fetch("v1/models", { headers, signal: AbortSignal.timeout(REPLY_MS) });
       body = await reply.json();
     } catch {
       return this.#retry("The server cannot be reached");
     }
     if (reply.status === 401) this.#listener.onState("locked", key !== "");
     else if (!reply.ok) this.#retry(body.error?.message ?? `The server answered ${reply.status}`);
-    else this.#openSocket(body.data[0].id);
+    else this.#openSocket(body.data[0]);
   }
 
   #openSocket(model) {

@@ -1,13 +1,20 @@
 // The turns of one chat, and the requests that carry them on.
 
+import { History } from "./history.js";
+import { explain, isAboutLength } from "./refusals.js";
+
 export class Conversation {
+  contextLength = Infinity;
   #send;
   #listener;
   #turns = [];
   #running = null;
+  // Turns that the server has yet to accept or refuse. Only the first has been sent, as what the
+  // others follow depends on its fate.
+  #queue = [];
   #lanes = 0;
 
-  /** The listener has onTurn(question), which gives a view, onEnd(answer) and onRefusal(...). */
+  /** The listener has onTurn(question), which gives a view, onEnd(answer) and onRefusal(text). */
   constructor(send, listener) {
     this.#send = send;
     this.#listener = listener;
@@ -17,107 +24,165 @@ export class Conversation {
     return this.#running !== null;
   }
 
-  ask(question, settings) {
+  ask(question, settings, replaced = null) {
     this.interrupt();
     const view = this.#listener.onTurn(question);
-    this.#running = { question, settings, view, answer: "", id: null, isWhole: false };
-    const parent = this.#turns.at(-1);
+    this.#running = { question, settings, replaced, view, answer: "", id: null };
     this.#turns.push(this.#running);
-    // A turn that was cut off very early has no id to chain from.
-    this.#create(parent?.id ? chained(parent, question) : this.#wholeHistory());
+    if (this.#queue.push(this.#running) === 1) this.#sendNext();
   }
 
+  /** A reply is only hidden until the server has accepted the request that replaces it. */
   retry(settings) {
     this.interrupt();
-    this.ask(this.#takeBack(), settings);
+    const last = this.#turns.pop();
+    this.#dequeue(last);
+    if (last.id) last.view.setHidden(true);
+    else last.view.remove();
+    this.ask(last.question, settings, last.id ? last : null);
   }
 
   clear() {
+    this.#queue = [];
     this.interrupt();
-    while (this.#turns.length) this.#takeBack();
+    for (const { view } of this.#turns.splice(0)) view.remove();
   }
 
   /** The reply ends here, at what is on the screen, though more of it may be on its way. */
   interrupt() {
     if (!this.#running) return;
-    this.#send({ type: "response.cancel", stream_id: this.#running.lane });
-    this.#end({ note: "Interrupted" });
+    this.#cancel(this.#running);
+    this.#end(this.#running, { note: "Interrupted" });
   }
 
   drop() {
-    if (this.#running) this.#end({ note: "The connection was lost", isFailure: true });
+    const note = "The connection was lost";
+    this.#queue = [];
+    if (this.#running) this.#end(this.#running, { note, isFailure: true });
+    this.#showForgotten();
+  }
+
+  save() {
+    return this.#turns.map((turn) => {
+      const { question, answer, id, dropped, isWhole, isFull, view } = turn.replaced ?? turn;
+      return { question, answer, id, dropped, isWhole, isFull, shown: view.save() };
+    });
+  }
+
+  restore(saved) {
+    for (const { shown, ...turn } of saved) {
+      const view = this.#listener.onTurn(turn.question);
+      view.restore(shown);
+      this.#turns.push({ ...turn, view });
+    }
+    this.#showForgotten();
   }
 
   receive(event) {
-    const turn = this.#running;
-    if (!turn || event.stream_id !== turn.lane) return;
-    const { response } = event;
-    switch (event.type) {
-      case "response.created":
-        turn.id = response.id;
-        break;
-      case "response.reasoning_text.delta":
-        turn.view.add("reasoning", event);
-        break;
-      case "response.output_text.delta":
-        turn.answer += event.delta;
-        turn.view.add("answer", event);
-        break;
-      case "response.completed":
-        turn.isWhole = true;
-        this.#end({ usage: response.usage });
-        break;
-      case "response.incomplete": {
-        const note = response.incomplete_details ? "Reached the token limit" : "Cancelled";
-        this.#end({ note, usage: response.usage });
-        break;
-      }
-      case "response.failed":
-        this.#end({ note: `Failed: ${response.error.message}`, isFailure: true });
-        break;
-      case "error":
-        this.#refused(event.error);
+    const [sent] = this.#queue;
+    // The refusal of a request that could not even be read names no lane.
+    if (sent && (event.stream_id ?? sent.lane) === sent.lane) {
+      if (event.type === "error") this.#refused(sent, event.error);
+      else this.#accepted(sent, event.response.id);
+    } else if (this.#running?.id && event.stream_id === this.#running.lane) {
+      this.#follow(this.#running, event);
     }
   }
 
-  #refused(error) {
-    // It has expired, or the server has restarted. The page still knows all that was said.
-    if (error.code === "previous_response_not_found") return this.#create(this.#wholeHistory());
-    this.#running = null;
-    this.#listener.onRefusal(error, this.#takeBack());
+  get #history() {
+    return new History(this.#turns);
   }
 
-  #create(fields) {
+  #sendNext() {
+    const [turn] = this.#queue;
+    if (!turn) return;
+    const history = this.#history;
+    turn.dropped = turn.replaced?.dropped ?? history.dropped;
+    // With no more room, the new reply would be cut off like the old one.
+    if (turn.replaced?.isFull) turn.dropped = history.halved(turn.dropped);
+    this.#create(turn, history.chained(turn) ?? history.whole(turn));
+  }
+
+  #create(turn, fields) {
     // A lane for each request tells the late events of an interrupted reply from the new ones.
-    const turn = this.#running;
     turn.lane = `turn-${++this.#lanes}`;
     this.#send({ type: "response.create", stream_id: turn.lane, ...turn.settings, ...fields });
+    if (turn !== this.#running) this.#cancel(turn);
   }
 
-  #wholeHistory() {
-    const messages = this.#turns.flatMap(({ question, answer }) => [
-      { role: "user", content: question },
-      { role: "assistant", content: answer },
-    ]);
-    return { input: messages.slice(0, -1) };
+  #cancel({ lane }) {
+    if (lane) this.#send({ type: "response.cancel", stream_id: lane });
   }
 
-  #end(outcome) {
-    const { view, answer } = this.#running;
+  #accepted(turn, id) {
+    if (turn.dropped > this.#history.dropped) turn.view.showDropped(turn.dropped);
+    turn.id = id;
+    turn.replaced?.view.remove();
+    turn.replaced = null;
+    this.#dequeue(turn);
+  }
+
+  #refused(turn, error) {
+    const history = this.#history;
+    const canDrop = isAboutLength(error) && turn.dropped < history.length;
+    if (canDrop) turn.dropped = history.halved(turn.dropped);
+    // A parent expires, or is lost in a restart. The page still knows all that was said.
+    if (canDrop || error.code === "previous_response_not_found") {
+      return this.#create(turn, history.whole(turn));
+    }
+    const note = explain(error, turn.settings, this.contextLength);
+    this.#end(turn, { note, isFailure: true });
+    this.#dequeue(turn);
+    if (turn.replaced) this.#listener.onRefusal(note);
+  }
+
+  #follow(turn, event) {
+    const { usage, incomplete_details, error } = event.response ?? {};
+    switch (event.type) {
+      case "response.reasoning_text.delta":
+        return turn.view.add("reasoning", event);
+      case "response.output_text.delta":
+        turn.answer += event.delta;
+        return turn.view.add("answer", event);
+      case "response.completed":
+        turn.isWhole = true;
+        return this.#end(turn, { usage });
+      case "response.incomplete": {
+        turn.isFull = usage.total_tokens >= this.contextLength;
+        const limit = turn.isFull ? "The context is full" : "Reached the token limit";
+        return this.#end(turn, { note: incomplete_details ? limit : "Cancelled", usage });
+      }
+      case "response.failed":
+        return this.#end(turn, { note: `Failed: ${error.message}`, isFailure: true });
+      case "error":
+        return this.#end(turn, { note: `Failed: ${event.error.message}`, isFailure: true });
+    }
+  }
+
+  #end(turn, outcome) {
+    turn.view.end(outcome);
+    if (turn !== this.#running) return;
     this.#running = null;
-    view.end(outcome);
-    this.#listener.onEnd(answer);
+    if (turn.replaced) this.#undoRetry(turn);
+    this.#listener.onEnd(turn.answer);
   }
 
-  #takeBack() {
-    const { view, question } = this.#turns.pop();
-    view.remove();
-    return question;
+  #undoRetry(turn) {
+    turn.view.remove();
+    turn.replaced.view.setHidden(false);
+    this.#turns.splice(-1, 1, turn.replaced);
+    this.#dequeue(turn);
   }
-}
 
-function chained(parent, question) {
-  const fields = { previous_response_id: parent.id, input: question };
-  // The server counts code points, where a string's length counts UTF-16 units.
-  return parent.isWhole ? fields : { ...fields, keep_chars: [...parent.answer].length };
+  #dequeue(turn) {
+    const wasSent = turn === this.#queue[0];
+    this.#queue = this.#queue.filter((other) => other !== turn);
+    if (wasSent) this.#sendNext();
+    this.#showForgotten();
+  }
+
+  #showForgotten() {
+    const known = new Set([...this.#history.remembered, ...this.#queue]);
+    for (const turn of this.#turns) turn.view.setForgotten(!known.has(turn));
+  }
 }

@@ -3,7 +3,8 @@
 import { offerAlternatives } from "./alternatives.js";
 import { Connection } from "./connection.js";
 import { Conversation } from "./conversation.js";
-import { offerSettings, readSettings } from "./settings.js";
+import * as settings from "./settings.js";
+import { keepForTab } from "./storage.js";
 import { TurnView } from "./turn_view.js";
 
 const NEAR_END_PX = 48;
@@ -19,22 +20,19 @@ const conversation = new Conversation((event) => connection.send(event), {
     byId("announcer").textContent = answer;
     showControls();
   },
-  onRefusal(error, question) {
-    showError(`The server refused that: ${error.message}`);
-    message.value ||= question;
-    showControls();
-  },
+  onRefusal: showError,
 });
 
 const connection = new Connection({
-  onEvent: (event) => followingTheEnd(() => conversation.receive(event)),
+  onEvent: (event) => conversation.receive(event),
   onDrop: () => conversation.drop(),
   onState(state, detail) {
     byId("key-form").hidden = state !== "locked";
     byId("status").dataset.state = state;
     if (state === "open") {
-      byId("status").textContent = detail.split("/").findLast(Boolean);
-      byId("status").title = detail;
+      conversation.contextLength = detail.max_model_len;
+      byId("status").textContent = detail.id.split("/").findLast(Boolean);
+      byId("status").title = detail.id;
       showError("");
     } else if (state === "down") {
       byId("status").textContent = "Reconnecting…";
@@ -50,24 +48,37 @@ const connection = new Connection({
 
 /** Gives `start` the settings, unless they are wrong or there is no connection. */
 function begin(start) {
-  const settings = connection.isOpen && readSettings();
-  if (!settings) return;
-  showError("");
-  start(settings);
+  if (!connection.isOpen) return;
+  const mistake = settings.pointAtMistake();
+  showError(mistake);
+  if (mistake) return;
+  start(settings.readSettings());
   showControls();
   scroller.scrollTop = scroller.scrollHeight;
   message.focus();
 }
 
 function retry() {
-  begin((settings) => conversation.retry(settings));
+  begin((fields) => conversation.retry(fields));
 }
 
-/** New text stays in view, unless the reader has scrolled back. */
-function followingTheEnd(change) {
-  const below = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
-  change();
-  if (below < NEAR_END_PX) scroller.scrollTop = scroller.scrollHeight;
+/** The end stays in view as text or a phone's keyboard comes, unless the reader scrolled back. */
+function followTheEnd() {
+  let end = 0;
+  const observer = new ResizeObserver(() => {
+    const wasAtEnd = end - scroller.scrollTop < NEAR_END_PX;
+    end = scroller.scrollHeight - scroller.clientHeight;
+    if (wasAtEnd) scroller.scrollTop = end;
+  });
+  observer.observe(scroller);
+  observer.observe(byId("turns"));
+}
+
+/** Not a shortcut, not meant for a field, and not a space, which scrolls and presses buttons. */
+function isStrayTyping({ key, target, ctrlKey, altKey, metaKey }) {
+  const isShortcut = metaKey || (ctrlKey && !altKey); // Windows reports AltGr as Ctrl and Alt.
+  const isInField = target.matches("textarea, select, input:not([type=checkbox])");
+  return /^(\S|Dead|Process)$/u.test(key) && !isShortcut && !isInField;
 }
 
 function showError(text) {
@@ -77,8 +88,8 @@ function showError(text) {
 }
 
 function showControls() {
+  // Stop never takes Send's place, where the second half of a double click would land on it.
   byId("stop").hidden = !conversation.isRunning;
-  byId("send").hidden = conversation.isRunning;
   byId("send").disabled = !connection.isOpen;
   message.style.height = "auto";
   message.style.height = `${message.scrollHeight}px`;
@@ -86,12 +97,14 @@ function showControls() {
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (!message.value.trim()) return;
-  begin((settings) => {
-    conversation.ask(message.value, settings);
+  if (!message.value.trim()) return message.focus();
+  begin((fields) => {
+    conversation.ask(message.value, fields);
     message.value = "";
   });
 };
+
+message.onfocus = settings.closeSettings;
 
 message.oninput = () => {
   conversation.interrupt();
@@ -99,11 +112,15 @@ message.oninput = () => {
 };
 
 message.onkeydown = (event) => {
-  if (event.key === "Escape") conversation.interrupt();
   // During composition, Enter picks a character.
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   byId("composer").requestSubmit();
+};
+
+document.onkeydown = (event) => {
+  if (event.key === "Escape") conversation.interrupt();
+  else if (isStrayTyping(event)) message.focus(); // The character then lands in the box.
 };
 
 byId("stop").onclick = () => {
@@ -123,6 +140,15 @@ byId("key-form").onsubmit = (event) => {
   connection.open(byId("key").value.trim());
 };
 
-offerSettings();
+keepForTab(
+  () => ({ turns: conversation.save(), form: settings.saveSettings(), draft: message.value }),
+  ({ turns, form, draft }) => {
+    conversation.restore(turns);
+    settings.restoreSettings(form);
+    message.value = draft;
+  },
+);
+followTheEnd();
+settings.offerSettings();
 offerAlternatives(scroller);
 connection.open();
