@@ -1,11 +1,13 @@
 """What the server prints: log lines and start-up progress, all on stderr."""
 
 import logging
+import os
 import re
+import subprocess
 import sys
 import time
 import traceback
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import structlog
 from aiohttp.http import HttpProcessingError
@@ -13,28 +15,40 @@ from structlog.typing import EventDict, Processor
 from tqdm import tqdm
 
 from headrace import Progress
+from headrace.api import log_relay
 
+LOG_LEVELS = ("debug", "info", "warning", "error")
 PROGRESS_LOG_SECONDS = 5.0
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 
 
-def configure_logs() -> None:
+def configure_logs(level: str = "info") -> None:
+    """For the whole process: off a terminal, whatever anything prints becomes JSON."""
+    # The server shows its own progress. transformers follows this variable too.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    output = sys.stderr if sys.stderr.isatty() else _relay_other_output()
     structlog.configure(
         processors=[
-            _add_request_id,
+            _add_request_ids,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             *_renderers(),
         ],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
+        logger_factory=structlog.WriteLoggerFactory(output),
         cache_logger_on_first_use=True,
     )
     for name in ("aiohttp", "asyncio"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_WithoutClientText(logging.WARNING)], False
-    logger = logging.getLogger("headrace")
-    logger.handlers, logger.propagate = [_EngineWarnings(logging.WARNING)], False
+    # Not on the root logger: a library with a handler of its own would then be heard twice.
+    logging.lastResort = _LibraryWarnings(logging.WARNING)
+    for name in ("headrace", "py.warnings"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [logging.lastResort], False
+    logging.captureWarnings(True)
+    sys.excepthook = lambda _, error, __: log.error("the server crashed", exc_info=error)
 
 
 def without_message(error: BaseException) -> str:
@@ -46,6 +60,22 @@ def without_message(error: BaseException) -> str:
     )
 
 
+def _relay_other_output() -> TextIO:
+    """Catch what native code and child processes print too. Returns the real stderr."""
+    real = os.dup(2)
+    reading, writing = os.pipe()
+    command = [sys.executable, "-I", "-S", log_relay.__file__]
+    try:
+        subprocess.run(command, stdin=reading, stdout=real, check=True)
+        os.dup2(writing, 2)
+    except (OSError, subprocess.CalledProcessError):
+        pass  # A server with a few plain lines in its log is better than none.
+    finally:
+        os.close(reading)
+        os.close(writing)
+    return open(real, "w", closefd=False)
+
+
 def _renderers() -> list[Processor]:
     # Plain tracebacks in both: structlog's richer ones print local variables, and so prompts.
     if sys.stderr.isatty():
@@ -54,16 +84,22 @@ def _renderers() -> list[Processor]:
     return [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
 
 
-def _add_request_id(_: object, __: str, event: EventDict) -> EventDict:
+def _add_request_ids(_: object, __: str, event: EventDict) -> EventDict:
     event.update(structlog.contextvars.get_contextvars())
     return event
 
 
-class _EngineWarnings(logging.Handler):
-    """As a library, the engine warns through `logging`, which its host program controls."""
+class _LibraryWarnings(logging.Handler):
+    """The engine is such a library too: it leaves `logging` to its host program."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        log.warning(record.getMessage())
+        error = record.exc_info[1] if record.exc_info else None
+        details = {"exception": without_message(error)} if error else {}
+        write = log.error if record.levelno >= logging.ERROR else log.warning
+        try:
+            write(record.getMessage().rstrip(), logger=record.name, **details)
+        except Exception:  # Logging must not raise into the library.
+            self.handleError(record)
 
 
 class _WithoutClientText(logging.Handler):

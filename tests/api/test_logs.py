@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -24,6 +25,48 @@ try:
 except OSError as error:
     log.error("the engine failed", exc_info=error)
 """
+NOISE = """
+import logging, os, signal, subprocess, sys, warnings
+from headrace.api.logs import configure_logs, log
+
+configure_logs("warning")
+log.info("below the level")
+logging.getLogger("quiet").info("below the level")
+logging.getLogger("quiet").error("with %s handler", "no")
+logging.getLogger("loud").addHandler(logging.StreamHandler())
+logging.getLogger("loud").warning("with its own handler")
+warnings.warn("deprecated")
+sys.excepthook(None, OSError("uncaught"), None)
+from huggingface_hub.utils.tqdm import tqdm
+list(tqdm(range(3), disable=False))
+subprocess.run(["sh", "-c", "echo from a child >&2"])
+os.write(2, b"1%\\r100%\\n\\nnot text: \\xff\\n")
+# As systemd stops a service.
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+os.killpg(0, signal.SIGTERM)
+os.write(2, b"last words")
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_off_a_terminal_all_that_anything_prints_is_json_once_even_in_a_crash():
+    command = [sys.executable, "-c", NOISE]
+    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+
+    entries = [json.loads(line) for line in done.stderr.splitlines()]
+    assert (done.returncode, done.stdout) == (-signal.SIGKILL, "")
+    assert all({"event", "level", "timestamp"} <= entry.keys() for entry in entries)
+    assert [entry["text"] for entry in entries if "text" in entry] == [
+        "with its own handler",
+        "from a child",
+        "100%",
+        "not text: \ufffd",
+        "last words",
+    ]
+    library, warning, crash = (entry for entry in entries if "text" not in entry)
+    assert (library["event"], library["level"]) == ("with no handler", "error")
+    assert "UserWarning: deprecated" in warning["event"]
+    assert crash["exception"] == "OSError: uncaught"
 
 
 def test_off_a_terminal_each_entry_is_one_line_of_json():

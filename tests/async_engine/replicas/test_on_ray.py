@@ -180,6 +180,7 @@ def test_sigterm_leaves_no_process_behind(server):
     assert server.process.wait() == 0
     assert running(processes) == []
     assert "Traceback" not in server.log
+    assert all("event" in strict_json(line) for line in server.log.splitlines())
 
 
 def test_sigterm_during_start_up_leaves_no_process_behind(tmp_path, tiny_llama):
