@@ -12,7 +12,7 @@ from aiohttp import web
 from headrace.api import limits
 from headrace.api.access import Access, is_loopback
 from headrace.api.completions.routes import completion_routes
-from headrace.api.connections import Connection, Connections
+from headrace.api.connections import LIVE_PATH, LIVE_REPLY, Connection, Connections
 from headrace.api.gate import add_gate
 from headrace.api.logs import log
 from headrace.api.metrics.routes import metrics_routes
@@ -41,6 +41,7 @@ def build_app(served: ServedModel, access: Access, *, on_loopback: bool) -> web.
     app.add_routes(
         [
             web.get("/health", partial(_health, served)),
+            web.get(LIVE_PATH, _live),
             web.get("/v1/models", partial(_list_models, served)),
             web.get("/v1/models/{name:.+}", partial(_retrieve_model, served)),
             *completion_routes(served),
@@ -95,7 +96,8 @@ async def listening(
         stack.callback(listener.close)
         await listener.start_serving()
         address, port = addresses[0]
-        yield f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        address = f"[{address}]" if ":" in address else address
+        yield f"{'https' if connections.tls else 'http'}://{address}:{port}"
 
 
 async def _health(served: ServedModel, _: web.Request) -> web.Response:
@@ -104,18 +106,24 @@ async def _health(served: ServedModel, _: web.Request) -> web.Response:
     return json_response({"status": "ok"})
 
 
+async def _live(_: web.Request) -> web.Response:
+    """That the event loop answers is all there is to know: a failed engine ends the process."""
+    return json_response(LIVE_REPLY)
+
+
 async def _list_models(served: ServedModel, _: web.Request) -> web.Response:
-    return json_response({"object": "list", "data": [_model_json(served)]})
+    models = [_model_json(served, name) for name in served.names]
+    return json_response({"object": "list", "data": models})
 
 
 async def _retrieve_model(served: ServedModel, request: web.Request) -> web.Response:
-    served.check_name(request.match_info["name"])
-    return json_response(_model_json(served))
+    served.check_name(name := request.match_info["name"])
+    return json_response(_model_json(served, name))
 
 
-def _model_json(served: ServedModel) -> Json:
+def _model_json(served: ServedModel, name: str) -> Json:
     return {
-        "id": served.name,
+        "id": name,
         "object": "model",
         "created": served.created,
         "owned_by": "headrace",

@@ -5,26 +5,37 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Annotated
+from importlib import metadata
+from typing import Annotated, Any
 
 import anyio
 from msgspec import Meta
 
+from headrace import LoadError
 from headrace.api.access import Access, add_key_flag
 from headrace.api.flags import Positive, bounded, flags_of, given_fields
 from headrace.api.limits import Limits
-from headrace.api.logs import configure_logs
+from headrace.api.logs import LOG_LEVELS, configure_logs, log
 from headrace.api.response_settings import ResponseSettings
 from headrace.api.serve import serve, within_open_file_limit
 from headrace.api.served_model import ServedModel
 from headrace.api.terminal.command import add_chat_flags, chat
+from headrace.api.tls import TlsFileError, load_context
+from headrace.api.variables import ParserWithVariables
 from headrace.model.gguf.paths import short_name
 from headrace.options import EngineOptions
 from headrace.replicas.launch import Replicas
 
 _EXIT_SECONDS = 5.0
+_VARIABLE_PREFIX = "HEADRACE_SERVE_"
+"""Not HEADRACE_ alone: Kubernetes sets HEADRACE_PORT for a service named headrace."""
 _COMMON = ("--device", "--quantization", "--context-length", "--kv-cache-size", "--max-running")
-_EXAMPLES = """\
+_EPILOG = f"""\
+environment:
+  A variable stands in for each flag that is left out, and for MODEL:
+  {_VARIABLE_PREFIX}MAX_RUNNING=8 is --max-running 8. A switch takes 1 or 0,
+  and a repeatable flag takes a list with commas.
+
 examples:
   Serve a model to this machine, on port 8000:
     headrace serve HuggingFaceTB/SmolLM2-360M-Instruct
@@ -43,17 +54,27 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _serve(flags: argparse.Namespace) -> int:
+    configure_logs(flags.log_level)
+    if flags.used_variables:
+        log.info("read from the environment", variables=flags.used_variables)
+    if flags.unknown_variables:
+        log.warning("no flag goes with these variables", variables=flags.unknown_variables)
+    try:
+        tls = load_context(flags.ssl_certfile, flags.ssl_keyfile)
+    except TlsFileError as error:
+        log.error(str(error))
+        return 1
     limits = within_open_file_limit(Limits(**given_fields(Limits, flags)))
     responses = ResponseSettings(**given_fields(ResponseSettings, flags))
-    name = flags.served_model_name or short_name(flags.model)
-    served = ServedModel(flags.model, responses, limits, name)
+    *aliases, name = flags.served_model_name or [""]
+    name = name or short_name(flags.model)
+    served = ServedModel(flags.model, responses, limits, name, list(filter(None, aliases)))
     access = Access.from_flags(flags)
     options = given_fields(EngineOptions, flags)
     replicas = None
     if flags.replicas or flags.ray_address is not None:
         replicas = Replicas(flags.replicas or 1, flags.ray_address)
-    configure_logs()
-    exit_code = anyio.run(serve, served, flags.host, flags.port, access, options, replicas)
+    exit_code = anyio.run(serve, served, flags.host, flags.port, access, options, replicas, tls)
     # Python waits for its worker threads before it exits, and one may never return.
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [exit_code])
     last_resort.daemon = True
@@ -65,9 +86,14 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="headrace", description="An async streaming engine for language models."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    commands = parser.add_subparsers(
+        required=True, metavar="COMMAND", parser_class=ParserWithVariables
+    )
     summary = "serve a model over OpenAI's HTTP and websocket APIs"
-    command = commands.add_parser("serve", help=summary, description=summary)
+    command = commands.add_parser(
+        "serve", help=summary, description=summary, prefix=_VARIABLE_PREFIX, check=_check_option
+    )
     _add_serve_flags(command)
     command.set_defaults(run=_serve)
     summary = "talk to a running server from the terminal"
@@ -77,8 +103,23 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _version() -> str:
+    try:
+        return metadata.version("headrace")
+    except metadata.PackageNotFoundError:  # A frozen application must still start.
+        return "(version unknown)"
+
+
+def _check_option(name: str, value: Any) -> None:
+    """The engine would refuse it too, but without naming the variable."""
+    try:
+        EngineOptions(**given_fields(EngineOptions, argparse.Namespace(**{name: value})))
+    except LoadError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _add_serve_flags(command: argparse.ArgumentParser) -> None:
-    command.usage, command.epilog = "%(prog)s MODEL [options]", _EXAMPLES
+    command.usage, command.epilog = "%(prog)s MODEL [options]", _EPILOG
     command.formatter_class = argparse.RawDescriptionHelpFormatter
     command.add_argument(
         "model",
@@ -91,6 +132,7 @@ def _add_serve_flags(command: argparse.ArgumentParser) -> None:
     _add_server_flags(common)
     for name, arguments in flags_of(EngineOptions, checks_itself=True):
         (common if name in _COMMON else engine).add_argument(name, **arguments)
+    _add_tls_flags(group("TLS"))
     Access.add_flags(group("browsers and proxies"))
     for section, settings in (
         (group("the Responses API"), ResponseSettings),
@@ -113,8 +155,31 @@ def _add_server_flags(group: "argparse._ArgumentGroup") -> None:
     add_key_flag(group, "the key that clients must present")
     flag(
         "--served-model-name",
+        action="append",
         metavar="NAME",
-        help="the name clients use (default: MODEL, less the folder and ending of a GGUF file)",
+        help="a name that clients use; repeatable, and the last one names replies and metrics "
+        "(default: MODEL, less the folder and ending of a GGUF file)",
+    )
+    flag(
+        "--log-level",
+        type=str.lower,
+        choices=LOG_LEVELS,
+        default="info",
+        help="the least severe entries that are logged (default: %(default)s)",
+    )
+
+
+def _add_tls_flags(group: "argparse._ArgumentGroup") -> None:
+    flag = group.add_argument
+    flag(
+        "--ssl-certfile",
+        metavar="FILE",
+        help="serve https and wss with this PEM certificate, which any intermediate ones follow",
+    )
+    flag(
+        "--ssl-keyfile",
+        metavar="FILE",
+        help="its private key, not encrypted (default: the key is in the certificate's file)",
     )
 
 

@@ -1,9 +1,11 @@
 """Every TCP connection: how many there may be, and what happens to one that stops reading.
 
 This sits below aiohttp and looks at write buffers now and then, so sending a frame costs nothing.
+It sits below TLS too, so a connection counts from before its handshake.
 """
 
 import asyncio
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -14,7 +16,11 @@ import anyio
 from headrace.api.errors import RETRY_AFTER, ApiError, overloaded, report
 from headrace.api.limits import FLUSH_SECONDS, Limits
 from headrace.api.logs import log
+from headrace.api.tls import TlsTransport
 from headrace.api.wire import encode
+
+LIVE_PATH = "/live"
+LIVE_REPLY = {"status": "alive"}
 
 _LOOKS_PER_STALL = 10
 
@@ -23,8 +29,9 @@ current_connection: "ContextVar[Connection | None]" = ContextVar("connection", d
 
 
 class Connections:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, tls: ssl.SSLContext | None = None) -> None:
         self.limits = limits
+        self.tls = tls
         self.open: set[Connection] = set()
 
     @property
@@ -56,15 +63,19 @@ class Connection(asyncio.Protocol):
         self._connections = connections
         self._new_http = http
         self._http = asyncio.Protocol()
+        self._tls: TlsTransport | None = None
         self._unsent = self._looks_without_progress = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        if len(self._connections.open) >= self._connections.limits.max_connections:
-            return self._refuse()
-        self._connections.open.add(self)
-        self._http = self._new_http()
-        self._http.connection_made(transport)
+        if context := self._connections.tls:
+            self._tls = TlsTransport(context, self.transport)
+        if len(self._connections.open) >= (limit := self._connections.limits.max_connections):
+            self._http = _Refusal(limit)
+        else:
+            self._connections.open.add(self)
+            self._http = self._new_http()
+        self._http.connection_made(self._tls or transport)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.open.discard(self)
@@ -76,7 +87,10 @@ class Connection(asyncio.Protocol):
             error.__traceback__ = None
 
     def data_received(self, data: bytes) -> None:
-        self._http.data_received(data)
+        if self._tls:
+            self._tls.receive(data, self._http)
+        else:
+            self._http.data_received(data)
 
     def eof_received(self) -> bool | None:
         return self._http.eof_received()
@@ -103,16 +117,34 @@ class Connection(asyncio.Protocol):
             while self.on_stall:
                 self.on_stall.pop()(ApiError(408, message, code="reader_stalled"))
 
-    def _refuse(self) -> None:
-        limit = self._connections.limits.max_connections
-        error = report(overloaded(f"the server holds at most {limit} connections", status=503))
-        body = encode({"error": error.to_json()})
-        self.transport.write(
-            b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n"
-            b"Retry-After: %b\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%b"
-            % (RETRY_AFTER.encode(), len(body), body)
-        )
-        with suppress(OSError):  # The client has already left.
-            self.transport.write_eof()
+
+class _Refusal(asyncio.Protocol):
+    """Answers a connection that there is no room for, from its first bytes alone."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._has_answered = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
         # Closing with the request unread would reset the connection and lose the reply.
-        asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.transport.abort)
+        asyncio.get_running_loop().call_later(FLUSH_SECONDS, self._transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        if self._has_answered:
+            return
+        self._has_answered = True
+        # An orchestrator would kill a server that is merely full.
+        if data.startswith(f"GET {LIVE_PATH} ".encode()):
+            head, body = "200 OK", encode(LIVE_REPLY)
+        else:
+            full = overloaded(f"the server holds at most {self._limit} connections", status=503)
+            head = f"503 Service Unavailable\r\nRetry-After: {RETRY_AFTER}"
+            body = encode({"error": report(full).to_json()})
+        self._transport.write(
+            b"HTTP/1.1 %b\r\nContent-Type: application/json\r\nConnection: close\r\n"
+            b"Content-Length: %d\r\n\r\n%b" % (head.encode(), len(body), body)
+        )
+        if self._transport.can_write_eof():
+            with suppress(OSError):  # The client has already left.
+                self._transport.write_eof()

@@ -7,13 +7,19 @@ from aiohttp.typedefs import Handler
 from structlog.contextvars import bind_contextvars, get_contextvars
 
 from headrace.api.access import Access, preflight_reply
-from headrace.api.connections import Connection, current_connection
+from headrace.api.connections import LIVE_PATH, Connection, current_connection
 from headrace.api.errors import RETRY_AFTER, ApiError, report
+from headrace.api.logs import log
 from headrace.api.playground.routes import PLAYGROUND_PATHS
 from headrace.api.wire import json_response, new_id
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 """A client's own id is kept only if it cannot pass for anything else in a log line."""
+_TRACEPARENT = re.compile(
+    r"(?!ff)(?P<version>[0-9a-f]{2})-(?!0{32})(?P<trace_id>[0-9a-f]{32})"
+    r"-(?!0{16})(?P<span_id>[0-9a-f]{16})-[0-9a-f]{2}(?P<more>-.*)?"
+)
+_KEYLESS_PATHS = PLAYGROUND_PATHS | {"/health", LIVE_PATH}
 
 
 def add_gate(app: web.Application, access: Access, *, on_loopback: bool) -> None:
@@ -22,6 +28,10 @@ def add_gate(app: web.Application, access: Access, *, on_loopback: bool) -> None
         # aiohttp gives each request a task, and so a context, of its own.
         given = request.headers.get("X-Request-Id", "")
         bind_contextvars(request_id=given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
+        bind_contextvars(**_trace_ids(request.headers.get("traceparent", "")))
+        # The route and not the path, which is the client's text.
+        route = request.match_info.route.resource
+        log.debug("request arrived", method=request.method, route=route and route.canonical)
         protocol = request.transport and request.transport.get_protocol()
         current_connection.set(protocol if isinstance(protocol, Connection) else None)
         if on_loopback:
@@ -29,7 +39,7 @@ def add_gate(app: web.Application, access: Access, *, on_loopback: bool) -> None
         access.check_origin(request)
         if (reply := preflight_reply(request)) is not None:
             return reply
-        if request.path != "/health" and request.path not in PLAYGROUND_PATHS:
+        if request.path not in _KEYLESS_PATHS:
             access.check_key(request)
         return await handler(request)
 
@@ -43,6 +53,14 @@ def add_gate(app: web.Application, access: Access, *, on_loopback: bool) -> None
 
     app.middlewares.extend([_errors_as_json, admit])
     app.on_response_prepare.append(add_headers)
+
+
+def _trace_ids(traceparent: str) -> dict[str, str]:
+    """As W3C Trace Context asks, a bad header is ignored and later versions may add fields."""
+    match = _TRACEPARENT.fullmatch(traceparent)
+    if match is None or (match["version"] == "00" and match["more"]):
+        return {}
+    return {"trace_id": match["trace_id"], "span_id": match["span_id"]}
 
 
 @web.middleware

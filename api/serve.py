@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import signal
+import ssl
 import sys
 import time
 from contextlib import AsyncExitStack, closing, suppress
@@ -51,12 +52,13 @@ async def serve(
     access: Access,
     options: EngineKeywords,
     replicas: Replicas | None = None,
+    tls: ssl.SSLContext | None = None,
 ) -> int:
     """Serve until a signal or a failure, and return the exit code."""
     started = time.monotonic()
     model = served.model
     stop = anyio.Event()
-    connections = Connections(served.limits)
+    connections = Connections(served.limits, tls)
     engine: Engine | None = None
 
     def on_signal(number: int) -> None:

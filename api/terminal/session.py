@@ -107,6 +107,16 @@ class ChatSession:
         try:
             async with aiohttp.ClientSession(timeout=timeout, headers=self._headers) as http:
                 yield http
+        except aiohttp.ClientConnectorCertificateError as error:
+            reason = getattr(error.certificate_error, "verify_message", error.certificate_error)
+            advice = "if you made it yourself, name its file in SSL_CERT_FILE"
+            message = f"the certificate of {self._url} is not trusted ({reason}): {advice}"
+            raise ChatError(message) from None
+        except aiohttp.ClientSSLError:
+            raise ChatError(f"the server at {self._url} does not speak TLS: try http://") from None
+        except aiohttp.ServerDisconnectedError:
+            advice = "if it has TLS, give --url with https://"
+            raise ChatError(f"the server at {self._url} hung up: {advice}") from None
         except (aiohttp.ClientConnectorError, TimeoutError):
             advice = "start one with `headrace serve MODEL`, or give --url"
             raise ChatError(f"no server answers at {self._url}: {advice}") from None

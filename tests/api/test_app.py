@@ -1,8 +1,12 @@
+import aiohttp
 import openai
 import pytest
 from openai.types import Model
 
+from headrace.api.access import Access
+from headrace.api.app import listening
 from headrace.api.limits import Limits
+from headrace.api.served_model import ServedModel
 from tests.support import SMOLLM
 from tests.support.server import read_until, strict_json
 
@@ -13,6 +17,21 @@ def test_the_one_model_is_listed(client):
     assert Model.model_validate(model.to_dict(), strict=True).id == SMOLLM
     assert (model.root, model.max_model_len) == (SMOLLM, 8192)
     assert client.models.retrieve(SMOLLM) == model
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("state", ["loading", "draining", "full"])
+async def test_a_server_that_is_not_ready_is_alive_and_says_so_without_a_key(state):
+    served = ServedModel("smol", limits=Limits(max_connections=0 if state == "full" else 9))
+    served.is_draining = state == "draining"
+    async with (
+        listening(served, "127.0.0.1", 0, Access(api_key="secret")) as url,
+        aiohttp.ClientSession(url) as http,
+    ):
+        live, health = await http.get("/live"), await http.get("/health")
+
+        assert (live.status, await live.json()) == (200, {"status": "alive"})
+        assert health.status == 503
 
 
 def test_another_model_is_not_found(client):

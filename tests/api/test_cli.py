@@ -2,6 +2,7 @@ import argparse
 import re
 import subprocess
 import sys
+import tomllib
 from dataclasses import dataclass, make_dataclass
 from typing import get_type_hints
 from unittest import mock
@@ -11,6 +12,16 @@ import pytest
 from headrace.api.cli import build_parser
 from headrace.api.flags import byte_size, flags_of, given_fields
 from headrace.options import EngineKeywords, EngineOptions
+from tests.support.manual import ROOT
+
+
+def test_the_version_is_the_projects(capsys):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+    with pytest.raises(SystemExit, match=r"^0$"):
+        build_parser().parse_args(["--version"])
+
+    assert capsys.readouterr().out == f"headrace {version}\n"
 
 
 def test_the_keywords_for_type_checkers_are_the_options():

@@ -4,8 +4,10 @@ import asyncio
 import gc
 import json
 import socket
+import ssl
 import struct
 from collections import Counter
+from functools import partial
 from urllib.parse import urlsplit
 
 import anyio
@@ -14,6 +16,7 @@ import pytest
 from headrace import AsyncEngine
 from tests.support.fake_device import FAIL, FakeDevice, until_idle
 from tests.support.server import serving
+from tests.support.tls import Certificate
 
 pytestmark = pytest.mark.anyio
 
@@ -74,6 +77,31 @@ async def visit(port, exchanges, resets):
     await anyio.wait_all_tasks_blocked()
 
 
+async def visit_with_tls(context, port, exchanges, resets):
+    async def when_ready(call, *arguments):
+        while True:
+            try:
+                return call(*arguments)
+            except ssl.SSLWantReadError:
+                await anyio.sleep(0.001)
+
+    plain = socket.create_connection(("127.0.0.1", port))
+    plain.setblocking(False)
+    plain.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+    settings = {"server_hostname": "localhost", "do_handshake_on_connect": False}
+    with context.wrap_socket(plain, **settings) as client:
+        await when_ready(client.do_handshake)
+        for message, awaited in exchanges:
+            client.sendall(message)
+            received = b""
+            while awaited not in received:
+                more = await when_ready(client.recv, 1 << 16)
+                assert more, "the server hung up"
+                received += more
+    await anyio.sleep(0.01)
+    await anyio.wait_all_tasks_blocked()
+
+
 def census():
     # A collection also stops tracking tuples and dicts that hold no containers.
     kinds = (type(each) for each in gc.get_objects())
@@ -81,21 +109,25 @@ def census():
 
 
 async def garbage_of(engine, exchanges, resets=False):
-    """By counting, since `gc.garbage` never gets a cycle that runs through a generator."""
     async with serving(engine) as url:
-        await visit(urlsplit(url).port, exchanges, resets)  # The first use fills caches.
+        return await garbage_after(engine, partial(visit, urlsplit(url).port, exchanges, resets))
+
+
+async def garbage_after(engine, make_visit):
+    """By counting, since `gc.garbage` never gets a cycle that runs through a generator."""
+    await make_visit()  # The first use fills caches.
+    await until_idle(engine)
+    gc.freeze()
+    gc.disable()
+    try:
+        await make_visit()
         await until_idle(engine)
-        gc.freeze()
-        gc.disable()
-        try:
-            await visit(urlsplit(url).port, exchanges, resets)
-            await until_idle(engine)
-            before = census()
-            found = gc.collect()
-            return before - census() or found
-        finally:
-            gc.enable()
-            gc.unfreeze()
+        before = census()
+        found = gc.collect()
+        return before - census() or found
+    finally:
+        gc.enable()
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("resets", [False, True], ids=["closed", "reset"])
@@ -110,3 +142,21 @@ async def test_a_chat_that_fails_leaves_no_cycle(tiny_llama, monkeypatch):
     FakeDevice({(): (FAIL,) * 100}).install(monkeypatch)
     async with AsyncEngine(tiny_llama) as engine:
         assert not await garbage_of(engine, [(chat(), b"generation_failed")])
+
+
+@pytest.mark.parametrize("resets", [False, True], ids=["closed", "reset"])
+async def test_tls_leaves_no_cycle_even_if_its_handshake_fails(
+    tiny_llama, monkeypatch, tmp_path, resets
+):
+    FakeDevice(step_seconds=0.001).install(monkeypatch)
+    certificate = Certificate(tmp_path)
+    async with AsyncEngine(tiny_llama) as engine, certificate.serving(engine) as (url, _):
+        port = urlsplit(url).port
+
+        async def visits():
+            for exchanges in VISITS.values():
+                await visit_with_tls(certificate.client_context, port, exchanges, resets)
+            for opening in (b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01"):
+                await visit(port, [(opening, b"")], resets)
+
+        assert not await garbage_after(engine, visits)

@@ -1,9 +1,12 @@
 """How the server process starts and ends."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from urllib.request import urlopen
 
 import openai
 import pytest
@@ -12,6 +15,7 @@ from websockets.exceptions import ConnectionClosedOK
 from headrace.model.files import find_model
 from tests.support import SMOLLM
 from tests.support.server import HEADRACE, read_until, run_server, strict_json
+from tests.support.tls import Certificate
 
 ENDLESS = {"type": "response.create", "prompt": "Once", "ignore_eos": True}
 
@@ -74,7 +78,8 @@ def held_model(tmp_path):
 
 
 def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams(tmp_path, held_model):
-    flags = ["--served-model-name", "smol", "--context-length", "4096", "--no-overlap"]
+    flags = ["--served-model-name", "old", "--served-model-name", "smol"]
+    flags += ["--context-length", "4096", "--no-overlap"]
     flags += ["--grace-seconds", "0"]
     with run_server(tmp_path, held_model.folder, *flags) as server:
         assert server.request("/health")[0] == 503
@@ -88,8 +93,12 @@ def test_a_server_is_healthy_once_loaded_and_sigterm_ends_its_streams(tmp_path, 
 
         client = openai.OpenAI(base_url=server.base_url, api_key="unused")
         assert [(model.id, model.max_model_len) for model in client.models.list()] == [
-            ("smol", 4096)
+            ("smol", 4096),
+            ("old", 4096),
         ]
+        assert client.models.retrieve("old").id == "old"
+        assert client.completions.create(model="old", prompt="Once", max_tokens=1).model == "smol"
+        assert set(re.findall(rb'model_name="(.*?)"', server.request("/metrics")[2])) == {b"smol"}
         with client, client.responses.connect() as socket:
             chunks = client.completions.create(
                 model="smol", prompt="Once", stream=True, extra_body={"ignore_eos": True}
@@ -150,6 +159,33 @@ def test_a_busy_port_fails_with_one_line(server):
     [line] = done.stderr.splitlines()
     assert done.returncode == 1
     assert "--port" in line
+
+
+def test_variables_set_up_tls_and_the_log_names_them(tmp_path, held_model, monkeypatch):
+    certificate = Certificate(tmp_path)
+    variables = {"SSL_CERTFILE": "cert.pem", "SSL_KEYFILE": "key.pem", "PROT": "1"}
+    for name, text in variables.items():
+        monkeypatch.setenv(f"HEADRACE_SERVE_{name}", text)
+
+    with (
+        run_server(tmp_path, held_model.folder) as server,
+        urlopen(f"{server.url}/live", context=certificate.client_context) as reply,
+    ):
+        assert (reply.status, reply.url[:8]) == (200, "https://")
+
+    used, unknown, *_ = map(json.loads, server.log.splitlines())
+    assert used["variables"] + unknown["variables"] == [f"HEADRACE_SERVE_{v}" for v in variables]
+    assert unknown["level"] == "warning"
+
+
+def test_a_missing_certificate_fails_with_one_line_at_any_log_level(tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADRACE_SERVE_LOG_LEVEL", "ERROR")
+    command = [HEADRACE, "serve", tmp_path, "--port", "0", "--ssl-certfile", tmp_path / "gone.pem"]
+
+    done = subprocess.run(command, capture_output=True, text=True)
+
+    assert done.returncode == 1
+    assert "gone.pem" in json.loads(done.stderr)["event"]
 
 
 def test_a_model_that_cannot_load_fails_with_one_line(tmp_path):
