@@ -22,7 +22,7 @@ GPU_ROWS := $(GPU_PYTHON) -m headrace.load_tests.gpu $(if $(REHEARSE),--rehearse
 STARTED := $(shell date +%s)
 CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))
 
-.PHONY: serve test test-kernels test-families test-native test-clients test-browser
+.PHONY: serve test test-kernels test-families test-native test-clients test-browser test-deployment
 .PHONY: bench lint check-wheel install test-gpu bench-gpu gpu-report gpu-site wheels
 
 serve: .venv/installed
@@ -51,6 +51,10 @@ test-clients: .venv/installed-dev $(CLIENTS:%=build/clients/%/installed)
 test-browser: .venv/installed-dev
 	$(PIP_INSTALL) --quiet playwright
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/browser $(ARGS)
+
+# Needs two programs that pip cannot install: `apt install nginx systemd`.
+test-deployment: .venv/installed-dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/deployment $(ARGS)
 
 build/clients/%/installed: tests/clients/requirements/%.txt constraints.txt | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(@D)

@@ -25,6 +25,7 @@ TESTED = set()
 LEFT_TO_TEST_CLIENTS = {
     f"clients.md#{name}" for name in ("openai-agents", "livekit", "pipecat", "lm-eval", "guidellm")
 }
+LEFT_TO_TEST_DEPLOYMENT = {"deployment.md#a-systemd-service", "deployment.md#behind-nginx"}
 
 
 def runs(section):
@@ -37,7 +38,7 @@ def test_every_sample_is_run():
     """test_getting_started.py makes the same check for its page."""
     ours = {section for section in SAMPLES if not section.startswith("getting-started.md#")}
 
-    assert ours - LEFT_TO_TEST_CLIENTS == TESTED
+    assert ours - LEFT_TO_TEST_CLIENTS - LEFT_TO_TEST_DEPLOYMENT == TESTED
 
 
 async def read_until(socket, types=LAST_EVENTS):
