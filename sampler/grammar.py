@@ -4,19 +4,29 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from headrace.errors import InvalidRequest
+from headrace.sampler.compilation import Compilation, CompilationCache, Lexer
 from headrace.sampler.params import SamplingParams
 
 GrammarSource = Mapping[str, Any]
 """An entry of llguidance's list of grammars. With a `name`, Lark can refer to it as `@name`."""
 
-# Verbose errors quote the output so far.
-_LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance would tokenize text that the grammar forces, and so take "</s>" for the special token.
 _ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @whole'}
 _LONGEST_ERROR = 300
+_TOO_MANY_RULES = "symbols.len() < u16"
+# Taking tokens holds the GIL, and spends a budget that only a mask renews.
+_REPLAYED_AT_ONCE = 256
+
+
+class GrammarTooCostly(Exception):
+    """Not an `InvalidRequest`, which callers answer by trying the parts one by one."""
+
+    def __init__(self, param: str, reason: str) -> None:
+        super().__init__(f"{param} is too costly to enforce: {reason}")
+        self.param = param
 
 
 def json_source(schema: Mapping[str, Any], lenient: bool = False) -> GrammarSource:
@@ -34,20 +44,55 @@ def source_of(params: SamplingParams) -> GrammarSource | None:
     if params.regex is not None:
         return {"lark_grammar": f"start: /{regex_to_lark(params.regex, use_ascii='dw')}/"}
     if params.choice is not None:
-        return {"lark_grammar": "start: " + " | ".join(map(lark_string, params.choice))}
+        # As one terminal, since the parser would otherwise follow each label by itself.
+        return {"lark_grammar": f"start: LABEL\nLABEL: {lark_string(*params.choice)}"}
     return None
 
 
-def lark_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def lark_string(*alternatives: str) -> str:
+    listed = json.dumps(alternatives, ensure_ascii=False, separators=(" | ", ""))
+    return listed[1:-1].replace("\x7f", "\\u007f")
+
+
+class Place:
+    """How far one sequence has come in a compilation."""
+
+    __slots__ = ("compilation", "lexer", "matcher", "token_ids")
+
+    def __init__(self, compilation: Compilation) -> None:
+        self.compilation = compilation
+        self.token_ids: list[int] = []
+        self.matcher: LLMatcher | None = None
+        self.lexer: Lexer | None = None
+
+    def reach(self) -> LLMatcher:
+        """The matcher, which is made at first need, and again once its lexer is discarded."""
+        if not (self.matcher and self.lexer) or self.lexer.is_broken:
+            self.lexer = self.compilation.lexer()
+            self.lexer.copies += 1
+            self.matcher = self.lexer.start.deep_copy()
+            for at in range(0, len(self.token_ids), _REPLAYED_AT_ONCE):
+                self.matcher.compute_bitmask()
+                self.matcher.consume_tokens(self.token_ids[at : at + _REPLAYED_AT_ONCE])
+        return self.matcher
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether `reach` has to start over, or to compile."""
+        return self.lexer.is_broken if self.lexer else not self.compilation.is_ready
+
+
+def is_lexer_error(error: str) -> bool:
+    """Any sequence that shares the lexer may have caused such an error."""
+    return error.startswith("lexer error")
 
 
 class Grammar:
-    """One sequence's place in a grammar."""
+    """What one sequence may say. It holds next to nothing until its first mask."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer_size: int, vocab_size: int) -> None:
+    def __init__(self, compilation: Compilation, tokenizer_size: int, vocab_size: int) -> None:
         """The matcher knows all of the tokenizer's ids, and only `vocab_size` have logits."""
-        self.matcher = matcher
+        self.place: Place | None = Place(compilation)
         self.tokenizer_size = tokenizer_size
         self.vocab_size = vocab_size
         # Kept apart from the matcher, which another thread may be using when these are read.
@@ -55,19 +100,30 @@ class Grammar:
         self.is_complete = False
 
     def copy(self) -> "Grammar":
-        return Grammar(self.matcher.deep_copy(), self.tokenizer_size, self.vocab_size)
+        """The same grammar from its start, for another sequence."""
+        assert self.place, "the grammar is closed"
+        return Grammar(self.place.compilation, self.tokenizer_size, self.vocab_size)
 
     def close(self) -> None:
-        """Its sequence has ended. `error` and `is_complete` can still be read."""
+        """A mask under way keeps the place until it is done. `error` can still be read."""
+        self.place = None
 
     def advance(self, token_id: int) -> None:
-        self.matcher.consume_token(token_id)
-        self.note_error()
-        self.is_complete = not self.error and self.matcher.is_stopped()
+        if not (place := self.place):
+            return
+        matcher = place.matcher or place.reach()
+        place.token_ids.append(token_id)
+        if matcher.consume_token(token_id):
+            self.is_complete = matcher.is_stopped()
+        elif not is_lexer_error(error := matcher.get_error()):  # The next mask mends those.
+            self.fail(error)
 
-    def note_error(self) -> None:
-        if self.matcher.is_error():
-            self.error = " ".join(self.matcher.get_error().split())[:_LONGEST_ERROR]
+    def fail(self, reason: str) -> None:
+        self.error = _brief(reason)
+
+
+def _brief(error: str) -> str:
+    return " ".join(error.removesuffix("<non-verbose/>").split())[:_LONGEST_ERROR]
 
 
 class GrammarCompiler:
@@ -82,6 +138,7 @@ class GrammarCompiler:
                 self._tokenizer = LLTokenizer(tokenizer_json, eos_token=sorted(eos_token_ids))
             except ValueError as error:  # The model is still good for everything else.
                 self._obstacle = str(error)
+        self._cache = CompilationCache(self._tokenizer) if self._tokenizer else None
 
     def is_special(self, token_id: int) -> bool:
         """Whether no text in a grammar matches the token, but only `<[token_id]>`."""
@@ -92,7 +149,7 @@ class GrammarCompiler:
 
     def compile(self, param: str, whole: GrammarSource, *parts: GrammarSource) -> Grammar:
         """This can take seconds, and frees the GIL meanwhile. A refusal names `param`."""
-        if self._tokenizer is None:
+        if self._tokenizer is None or self._cache is None:
             raise InvalidRequest(f"{param} cannot be used on this model: {self._obstacle}", param)
         try:
             text = json.dumps(
@@ -100,14 +157,16 @@ class GrammarCompiler:
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"{param} is not JSON: {error}", param) from None
-        matcher = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
-        # The first mask is the costliest, and shows a grammar that nothing can satisfy.
-        matcher.compute_bitmask()
-        grammar = Grammar(matcher, self._tokenizer.vocab_size, self._vocab_size)
-        grammar.note_error()
-        if grammar.error:
-            raise InvalidRequest(f"{param} cannot be enforced: {grammar.error}", param)
-        return grammar
+        compilation, flaw = self._cache.compiled(text)
+        if _TOO_MANY_RULES in flaw:
+            raise GrammarTooCostly(param, "it has more than 65,000 rules")
+        if flaw:
+            raise InvalidRequest(f"{param} cannot be enforced: {_brief(flaw)}", param)
+        return Grammar(compilation, self._tokenizer.vocab_size, self._vocab_size)
+
+    def close(self) -> None:
+        if self._cache:
+            self._cache.clear()
 
 
 class Constraint(NamedTuple):
