@@ -1,7 +1,9 @@
 """Conversations as chains of turns. Each holds only what it added, so forks share the rest."""
 
+import re
 from array import array
 from collections.abc import Callable, Iterator
+from itertools import islice
 from sys import getsizeof
 
 import msgspec
@@ -11,6 +13,9 @@ from headrace.api.responses.token_edit import TokenEdit
 from headrace.api.wire import encode
 
 _TURN_OVERHEAD_BYTES = 512
+# An edit moves all ids once turns are dropped, so every so many turns hold theirs in full.
+_LONGEST_RUN_OF_EDITS = 256
+_NOT_SPACE = re.compile(r"\S")
 
 _decode_items = msgspec.json.Decoder(list[Item]).decode
 
@@ -33,7 +38,9 @@ class Turn:
         self._input = encode(history.input)
         self._output = None if output is None else encode(output)
         self._unspoken_ids = array("i", output_ids) if output is None else ()
-        self._edit = TokenEdit.between(history.token_ids, array("i", prompt_ids + output_ids))
+        self._edits: int = self.parent._edits % _LONGEST_RUN_OF_EDITS + 1 if self.parent else 1
+        edited = history.token_ids if self._edits > 1 else array("i")
+        self._edit = TokenEdit.between(edited, array("i", prompt_ids + output_ids))
         held = (self._heard, self._input, self._output, self._unspoken_ids, self._edit.new)
         self.own_bytes = _TURN_OVERHEAD_BYTES + sum(map(getsizeof, held))
         self.chain_bytes: int = self.own_bytes + (self.parent.chain_bytes if self.parent else 0)
@@ -48,7 +55,7 @@ class Turn:
     def token_ids(self) -> "array[int]":
         """The very ids of its prompt and output."""
         ids = array("i")
-        for turn in reversed(list(self.lineage())):
+        for turn in reversed(list(islice(self.lineage(), self._edits))):
             turn._edit.apply(ids)
         return ids
 
@@ -100,23 +107,28 @@ def _without_repeats(output: list[Item], given: list[Item]) -> tuple[list[Item],
     text = "".join(item.text for item in output if item.kind == "assistant")
     new: list[Item] = []
     repeated: int | None = None
-    is_leading = True
+    rest, is_leading = _after_space(text, 0), True
     for item in given:
         is_leading &= item.kind not in ("system", "developer", "user")
         if item.kind == "call" and item.call_id in call_ids:
             continue
         if is_leading and item.kind == "reasoning" and item.text in thoughts:
             continue
-        if is_leading and item.kind == "assistant" and text:
-            rest, said = text[repeated or 0 :].lstrip(), item.text.strip()
-            if rest.startswith(said):
-                repeated = len(text) - len(rest) + len(said)
-                continue
+        may_repeat = is_leading and item.kind == "assistant" and text
+        if may_repeat and text.startswith(said := item.text.strip(), rest):
+            repeated = rest + len(said)
+            rest = _after_space(text, repeated)
+            continue
         new.append(item)
     if repeated and text[repeated:].strip():
         spoken = [item for item in output if item.kind != "call"]
         output = _cut(spoken, repeated) + [item for item in output if item.kind == "call"]
     return output, new
+
+
+def _after_space(text: str, position: int) -> int:
+    word = _NOT_SPACE.search(text, position)
+    return word.start() if word else len(text)
 
 
 def _cut(output: list[Item], chars: int) -> list[Item]:

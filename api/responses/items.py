@@ -13,6 +13,9 @@ from headrace.api.wire import Json
 Kind = Literal["system", "developer", "user", "assistant", "reasoning", "call", "result"]
 
 _OPAQUE_PREFIX = "headrace:"
+_OF_REPLY = ("assistant", "reasoning", "call")
+# More than a body can hold. But a short body can refer to one long item again and again.
+_MAX_CHARACTERS = 1 << 26
 
 
 class Item(msgspec.Struct, frozen=True, array_like=True):
@@ -68,31 +71,30 @@ def read_input(given: str | list[Json], look_up: Callable[[str], Item]) -> list[
     """`look_up` gives the output item that an id refers to."""
     if isinstance(given, str):
         return [Item("user", given)]
-    return [_read_item(f"input[{index}]", item, look_up) for index, item in enumerate(given)]
+    items = [_read_item(f"input[{index}]", item, look_up) for index, item in enumerate(given)]
+    if (characters := sum(len(item.text) for item in items)) > _MAX_CHARACTERS:
+        size = f"{characters} characters long, and the limit is {_MAX_CHARACTERS}"
+        raise InvalidRequest(f"input, with the items that it refers to, is {size}", "input")
+    return items
 
 
 def to_messages(items: Iterable[Item]) -> list[Json]:
     """Reasoning, text and calls that follow one another are one message of the assistant."""
-    messages: list[Json] = []
+    runs: list[list[Item]] = []
     called, previous = set(), None
     for item in items:
-        if item.kind == "result":
-            if item.call_id not in called:
-                message = "input has a function_call_output whose call_id names no earlier call"
-                raise InvalidRequest(message, "input")
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.text})
-        elif item.kind in ("system", "developer", "user"):
-            messages.append({"role": item.kind, "content": item.text})
+        if item.kind == "call":
+            called.add(item.call_id)
+        elif item.kind == "result" and item.call_id not in called:
+            message = "input has a function_call_output whose call_id names no earlier call"
+            raise InvalidRequest(message, "input")
+        is_second_text = previous == item.kind == "assistant"
+        if item.kind in _OF_REPLY and previous in _OF_REPLY and not is_second_text:
+            runs[-1].append(item)
         else:
-            if previous not in ("assistant", "reasoning", "call") or (
-                previous == item.kind == "assistant"
-            ):
-                messages.append({"role": "assistant", "content": ""})
-            _add_to_reply(messages[-1], item)
-            if item.kind == "call":
-                called.add(item.call_id)
+            runs.append([item])
         previous = item.kind
-    return messages
+    return [_message(run) for run in runs]
 
 
 def opaque(reasoning: str) -> str:
@@ -100,14 +102,22 @@ def opaque(reasoning: str) -> str:
     return _OPAQUE_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def _add_to_reply(message: Json, item: Item) -> None:
-    if item.kind == "call":
-        function = {"name": item.name, "arguments": item.text}
-        call = {"id": item.call_id, "type": "function", "function": function}
-        message.setdefault("tool_calls", []).append(call)
-    elif item.text:
-        field = "content" if item.kind == "assistant" else "reasoning_content"
-        message[field] = message.get(field, "") + item.text
+def _message(run: list[Item]) -> Json:
+    first = run[0]
+    if first.kind == "result":
+        return {"role": "tool", "tool_call_id": first.call_id, "content": first.text}
+    if first.kind not in _OF_REPLY:
+        return {"role": first.kind, "content": first.text}
+    text = "".join([item.text for item in run if item.kind == "assistant"])
+    message: Json = {"role": "assistant", "content": text}
+    if reasoning := "".join([item.text for item in run if item.kind == "reasoning"]):
+        message["reasoning_content"] = reasoning
+    for item in run:
+        if item.kind == "call":
+            function = {"name": item.name, "arguments": item.text}
+            call = {"id": item.call_id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(call)
+    return message
 
 
 def _read_item(where: str, given: Json, look_up: Callable[[str], Item]) -> Item:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -58,7 +59,8 @@ def _short_id(call_id: str) -> str:
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     """Each call goes just before its result, for such a template shows no ids."""
-    unanswered: dict[object, Message] = {}
+    # A plain dict finds its first key only by passing over all that were removed.
+    unanswered: OrderedDict[object, Message] = OrderedDict()
     for message in messages:
         if message["role"] != "tool":
             yield from unanswered.values()
