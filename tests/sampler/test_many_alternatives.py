@@ -77,5 +77,7 @@ async def test_thousands_of_tools(compiler):
 
 
 def test_more_rules_than_llguidance_can_number_are_refused_in_plain_words(compiler):
+    start = " ".join(f"r{number}{{0,9999}}" for number in range(1800))
+    rules = "\n".join(f'r{number}: "a" | "b"' for number in range(1800))
     with pytest.raises(GrammarTooCostly, match="more than 65,000 rules"):
-        compiler.compile("tools", {"lark_grammar": "start: " + '("a" | "b") ' * 66_000})
+        compiler.compile("tools", {"lark_grammar": f"start: {start}\n{rules}"})
