@@ -55,9 +55,18 @@ async def engine(tiny_llama):
         yield engine
 
 
+def with_small_buffer(_):
+    """Or the kernel would go on reading for a client that has stopped."""
+    plain = socket.socket()
+    plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    return plain
+
+
 @asynccontextmanager
 async def secured(engine, certificate, **limits):
-    connector = aiohttp.TCPConnector(ssl=certificate.client_context)
+    connector = aiohttp.TCPConnector(
+        ssl=certificate.client_context, socket_factory=with_small_buffer
+    )
     async with (
         certificate.serving(engine, Limits(**limits)) as (url, connections),
         aiohttp.ClientSession(url, connector=connector) as http,
@@ -165,8 +174,9 @@ async def test_a_stalled_reader_is_paused_then_failed_then_dropped(engine, certi
         reply = await http.post("/v1/completions", json=body)
         reply.connection.transport.set_read_buffer_limits(1)
         reply.connection.transport.pause_reading()
-        low_water, _ = wire.get_write_buffer_limits()
-        await until(lambda: wire.get_write_buffer_size() > low_water)
+        # More than the two small buffers of the kernel can still take.
+        _, high_water = wire.get_write_buffer_limits()
+        await until(lambda: wire.get_write_buffer_size() > high_water // 2)
         while connection.on_stall:
             connection.look()
         await until_idle(engine)
