@@ -1,7 +1,8 @@
 """The KV pool's bookkeeping. Each block is exactly one of free, cached or held."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 BLOCK_SIZE = 16
 
@@ -32,6 +33,18 @@ class BlockPool:
     @property
     def held(self) -> int:
         return len(self._holders)
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
+
+    def spare_after(self, leaving: Iterable[Sequence[int]]) -> int:
+        """How many blocks nobody will hold, once these runs of them are released."""
+        releases = Counter(chain.from_iterable(leaving))
+        freed = sum(self._holders[block] == times for block, times in releases.items())
+        return self.free + self.cached + freed
+
+    def count_held(self, blocks: Iterable[int]) -> int:
+        return sum(map(self._holders.__contains__, blocks))
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest indexed run at the start of `hashes`."""

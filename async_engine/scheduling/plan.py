@@ -33,17 +33,17 @@ class Gains(NamedTuple):
 
 
 class Plan:
-    def __init__(self, number: int, max_tokens: int, max_rows: int, prefill_tokens: int) -> None:
+    def __init__(self, number: int, max_tokens: int, max_rows: int) -> None:
         self.number = number
         self.planned_spans: list[PlannedSpan] = []
         self.steady: SteadyPart | None = None
-        self.prefill_tokens = prefill_tokens
-        """What is left for seats that have more than one token to compute."""
+        self.chunk_tokens = max_tokens
+        """Most tokens for all the seats that have more than one to compute."""
         self.room = min(max_tokens, max_rows)
         """How many more tokens fit, if each has a row."""
         self._max_tokens = max_tokens
         self._max_rows = max_rows
-        self._tokens = 0
+        self._tokens = self._prefilled = 0
         self._spans: list[Span] = []
         self._logit_tokens: list[int] = []
         self._rows: list[Row] = []
@@ -51,6 +51,11 @@ class Plan:
         self._constraints: list[Constraint] = []
         self._restores: list[Restore] = []
         self._saves: list[Save] = []
+
+    @property
+    def prefill_tokens(self) -> int:
+        """What is left of `chunk_tokens`."""
+        return max(0, self.chunk_tokens - self._prefilled)
 
     def reserve(self, steady_seats: int) -> None:
         self._max_tokens -= steady_seats
@@ -64,7 +69,7 @@ class Plan:
         if count > 1:
             room = self.room if sequence.owes_scores else self._max_tokens - first_token
             count = min(count, room, self.prefill_tokens)
-            self.prefill_tokens -= count
+            self._prefilled += count
         end = start + count
         # With a draw in flight, everything before that token is planned.
         is_drawing = start == len(sequence.tokens)

@@ -4,16 +4,19 @@ It never waits and knows no torch, so a test can drive it through any interleavi
 """
 
 import sys
-from collections import OrderedDict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 
 from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
-from headrace.sampler.params import MAX_CHOICES
 from headrace.sampler.rows import Samples
 from headrace.scheduling.drafter import MOST_DRAFTED
+from headrace.scheduling.line import WaitingLine
 from headrace.scheduling.plan import Gains, Plan, PlannedSpan, settle
+from headrace.scheduling.preemption import Preemption
+from headrace.scheduling.prefixes import Prefixes
+from headrace.scheduling.prompts import LOOK_AHEAD, PromptReading
 from headrace.scheduling.seating import Seating
 from headrace.scheduling.sequence import Seat, TokenSequence
 from headrace.scheduling.snapshots import SnapshotPolicy
@@ -22,9 +25,6 @@ from headrace.signals import Signal
 
 # With more, a step is bound by arithmetic, and a wrong guess is no longer nearly free.
 MOST_DRAFTING_STREAMS = 4
-# A step looks this far past the free seats, so its cost does not grow with the queue. It lets a
-# request pass all the choices of another, which wait for their common prefix.
-_LOOK_AHEAD = MAX_CHOICES
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +40,19 @@ class Capacity:
 class Scheduler:
     def __init__(self, capacity: Capacity, *, speculate: bool = False) -> None:
         self.pool = BlockPool(capacity.blocks)
-        self.waiting: OrderedDict[int, TokenSequence] = OrderedDict()
-        self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
+        self.waiting = WaitingLine()
+        self.drafted_tokens = self.accepted_tokens = 0
         self.changed = Signal()
         """Sent when there may be a step to plan that there was not before."""
         self.snapshots: SnapshotPolicy | None = None
         if capacity.snapshots is not None:
             self.snapshots = SnapshotPolicy(
-                capacity.snapshots, self.pool, self.waiting.values(), capacity.slots + _LOOK_AHEAD
+                capacity.snapshots, self.pool, self.waiting, capacity.slots + LOOK_AHEAD
             )
         on_release = self.snapshots.end if self.snapshots else None
-        self._seating = Seating(capacity.slots, self.pool, on_release)
+        self._seating = Seating(capacity.slots, self.pool, self.waiting, on_release)
+        self._prefixes = Prefixes(self.pool, self.snapshots)
+        self._preemption = Preemption(self._seating, self.pool, self._prefixes)
         self.running, self.free_slots = self._seating.running, self._seating.free_slots
         # A wrong guess cannot be taken out of a recurrent state again.
         self.speculates = speculate and not self.snapshots
@@ -62,18 +64,22 @@ class Scheduler:
     @property
     def vacancies(self) -> int:
         """How many of those waiting can expect a seat without anyone leaving."""
-        if self._pool_is_full and self.waiting:
+        if self._pool_is_full and self.waiting.ready:
             return 0
-        return self._capacity.slots - len(self.running)
+        return self._capacity.slots - len(self.running) + len(self._seating.held)
+
+    @property
+    def preemptions(self) -> int:
+        return self._preemption.count
 
     def add(self, sequence: TokenSequence) -> None:
         """The sequence must fit in the pool alone."""
-        self.waiting[sequence.key] = sequence
+        self.waiting.add(sequence)
         self.changed.send()
 
     def abort(self, key: int) -> None:
         """Forget the sequence, whatever its state. It gains nothing more."""
-        self.waiting.pop(key, None)
+        self.waiting.discard(key)
         if seat := self.running.get(key):
             self._seating.vacate(seat)
         self.changed.send()
@@ -90,7 +96,7 @@ class Scheduler:
     def plan(self, prefill_tokens: int = sys.maxsize) -> Step | None:
         """The next step, or None if nothing can run until something changes.
 
-        While any sequence is streaming, the step takes at most `prefill_tokens` of prompts.
+        Beside a stream, prompts get at most `prefill_tokens`, unless their priority is better.
         """
         drafts = self._drafts()
         # A draft starts from a known token, and how much of it holds decides the next step.
@@ -98,15 +104,11 @@ class Scheduler:
             return None
         seating, capacity = self._seating, self._capacity
         attended = self._attended(drafts)
-        if not (seating.steady or any(seat.unplanned == 1 for seat in attended)):
-            prefill_tokens = sys.maxsize
-        plan = Plan(seating.planned_steps + 1, capacity.step_tokens, capacity.slots, prefill_tokens)
+        plan = Plan(seating.planned_steps + 1, capacity.step_tokens, capacity.slots)
         plan.reserve(len(seating.steady))
         self._pool_is_full = False
-        for seat in attended:
-            self._continue(seat, plan, drafts.get(seat))
-        if not self._pool_is_full:
-            self._admit(plan)
+        if attended or (self.waiting.ready and seating.vacancies):
+            self._fill(plan, attended, drafts, prefill_tokens)
         if seating.steady:
             plan.steady = seating.steady.advance()
         elif not plan.planned_spans:
@@ -137,6 +139,7 @@ class Scheduler:
     def _reconsider(self, sequence: TokenSequence) -> None:
         if seat := self.running.get(sequence.key):
             self._seating.attend_to(seat)
+        self.waiting.reconsider(sequence)
         self.changed.send()
 
     def _attended(self, drafting: Iterable[Seat]) -> list[Seat]:
@@ -144,11 +147,14 @@ class Scheduler:
         seating, steady = self._seating, self._seating.steady
         for seat in (*steady.due(), *drafting):
             seating.attend_to(seat)
-        attended, growing = seating.attended(), steady.out_of_blocks()
-        # What is scarce goes by age, be it the room in a step or blocks.
-        if len(steady) + len(attended) > self._capacity.step_tokens:
+        attended = seating.attended()
+        self._preemption.make_way()
+        growing = steady.out_of_blocks()
+        spare_blocks = self.pool.free + self.pool.cached - self._preemption.claimed_blocks
+        # What is scarce goes by priority and age, be it the room in a step or blocks.
+        if len(steady) + len(attended) + self._urgent_tokens(attended) > self._capacity.step_tokens:
             rivals = list(self.running.values())
-        elif len(growing) + len(attended) > self.pool.free + self.pool.cached:
+        elif len(growing) + len(attended) > spare_blocks:
             rivals = growing
         else:
             for seat in growing:
@@ -158,19 +164,51 @@ class Scheduler:
             seating.attend_to(seat)
         return seating.attended()
 
+    def _urgent_tokens(self, attended: list[Seat]) -> int:
+        """Of prompts that go before some of the streams."""
+        priorities, ranked = self._seating.priorities, self.waiting.ranked
+        if not (priorities and (ranked or len(priorities) > 1)):
+            return 0
+        worst = max(priorities)
+        tokens = sum(seat.unplanned - 1 for seat in attended if seat.sequence.priority < worst)
+        if ranked and ranked[0].priority < worst:
+            tokens += self._prefixes.uncached_tokens(next(iter(self.waiting)))
+        return tokens
+
+    def _fill(
+        self, plan: Plan, attended: list[Seat], drafts: dict[Seat, list[int]], prefill_tokens: int
+    ) -> None:
+        """A priority at a time: first its streams, and then its prompts."""
+        seating = self._seating
+        streams: defaultdict[int, list[Seat]] = defaultdict(list)
+        prompts: defaultdict[int, list[Seat]] = defaultdict(list)
+        for seat in attended:
+            if unplanned := 0 if seat.vacated else seat.unplanned:
+                (streams if unplanned == 1 else prompts)[seat.sequence.priority].append(seat)
+        best_stream = min([*streams, *seating.steady_priorities()], default=None)
+        seatable = {share.priority for share in islice(self.waiting.ranked, seating.vacancies)}
+        reading = PromptReading(plan, seating, self._prefixes, self._preemption)
+        for priority in sorted({*streams, *prompts, *seatable}):
+            # All grow first, so that none is preempted once it is in the step.
+            for seat in [seat for seat in streams[priority] if self._grow(seat)]:
+                self._continue(seat, plan, drafts.get(seat))
+            if best_stream is not None and best_stream <= priority:
+                plan.chunk_tokens = min(plan.chunk_tokens, prefill_tokens)
+            if prompts[priority] or priority in seatable:
+                reading.admits &= not self._pool_is_full
+                reading.read(priority, prompts[priority])
+        self._pool_is_full |= reading.lacked_blocks
+
     def _continue(self, seat: Seat, plan: Plan, draft: list[int] | None) -> None:
-        unplanned = 0 if seat.vacated else seat.unplanned
-        if not (unplanned and plan.room) or (unplanned > 1 and not plan.prefill_tokens):
+        if seat.vacated or not plan.room:
             return
-        if not self._grow(seat):
-            self._pool_is_full = True
-        elif draft and unplanned == 1:
+        if draft:
             plan.add(seat, 1, self._fit(seat, draft[: plan.room - 1]))
         elif seat.planned < (until := self._steady_until(seat)):
             self._seating.make_steady(seat, until)
             plan.reserve(1)
         else:
-            plan.add(seat, unplanned)
+            plan.add(seat, 1)
             if self.snapshots:
                 self.snapshots.save(plan)
 
@@ -214,65 +252,11 @@ class Scheduler:
         return draft
 
     def _grow(self, seat: Seat) -> bool:
-        """Give the seat a block for its next token, at the cost of held or younger ones."""
-        while seat.length > len(seat.blocks) * BLOCK_SIZE:
+        """Give the seat a block for its next token, at the cost of those who must give way."""
+        while not seat.vacated and seat.length > len(seat.blocks) * BLOCK_SIZE:
             if block := self.pool.take(1):
                 seat.blocks += block
-            elif not self._preempt_for(seat):
+            elif not self._preemption.for_seat(seat):
+                self._pool_is_full = True
                 return False
-        return True
-
-    def _admit(self, plan: Plan) -> None:
-        if not (self.waiting and plan.room and plan.prefill_tokens):
-            return
-        ready = (sequence for sequence in self.waiting.values() if not sequence.is_held)
-        for sequence in list(islice(ready, len(self.free_slots) + _LOOK_AHEAD)):
-            while True:
-                reusable = range(sequence.reusable_blocks)
-                prefix = self.pool.find_prefix(sequence.hashes[block] for block in reusable)
-                found = len(prefix)
-                if self.snapshots:
-                    # The blocks past the snapshot may be shared, so it computes copies of its own.
-                    del prefix[self.snapshots.restorable(sequence, found) :]
-                if len(prefix) in reusable and self._is_being_computed(sequence, len(prefix)):
-                    break
-                if seat := self._seating.take(sequence, prefix):
-                    del self.waiting[sequence.key]
-                    plan.add(seat, seat.unplanned)
-                    if self.snapshots:
-                        self.snapshots.begin(plan, found)
-                    break
-                # Nobody overtakes for want of room, or a long prompt could wait for ever.
-                if not self._preempt_for(None):
-                    self._pool_is_full = bool(self.free_slots)
-                    return
-            if not (plan.room and plan.prefill_tokens):
-                return
-
-    def _is_being_computed(self, sequence: TokenSequence, block: int) -> bool:
-        """If so, waiting a step or two for it is cheaper than computing it twice."""
-        if self.snapshots:
-            return self.snapshots.is_being_saved(sequence, block)
-        return any(
-            seat.indexed_blocks <= block < len(seat.sequence.tokens) // BLOCK_SIZE
-            and not seat.sequence.is_held
-            and seat.sequence.hashes[block] == sequence.hashes[block]
-            for seat in self._seating.prefilling
-        )
-
-    def _preempt_for(self, needy: Seat | None) -> bool:
-        """Send back a held sequence, or else the youngest that came after `needy`."""
-        if self._seating.draining:
-            return False  # Room is already on its way.
-        youngest_first = list(reversed(self.running.values()))
-        victims = [seat for seat in youngest_first if seat.sequence.is_held]
-        if needy:
-            victims += takewhile(lambda seat: seat is not needy, youngest_first)
-        if not victims:
-            return False
-        sequence = victims[0].sequence
-        self._seating.vacate(victims[0])
-        self.waiting[sequence.key] = sequence
-        self.waiting.move_to_end(sequence.key, last=False)
-        self.preemptions += 1
         return True

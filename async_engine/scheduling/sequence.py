@@ -14,6 +14,8 @@ from headrace.scheduling.drafter import Drafter
 End = Literal["stop", "complete", "length", "error"]
 """`stop` is a stop token, which is not shown. `complete` is the last token of a grammar."""
 
+_NEVER_SEATED = sys.maxsize
+
 
 @dataclass(eq=False, slots=True)
 class TokenSequence:
@@ -34,6 +36,8 @@ class TokenSequence:
     grammar: Grammar | None = None
     allowance: int = sys.maxsize
     """How many tokens it may generate before it must wait for more credit."""
+    client: int = 0
+    priority: int = 0
 
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)
@@ -42,7 +46,15 @@ class TokenSequence:
     next_scored: int = field(init=False)
     """The first prompt token whose logprob is still owed."""
     cached_tokens: int = field(init=False, default=0)
-    was_seated: bool = field(init=False, default=False)
+    seniority: int = field(init=False, default=_NEVER_SEATED)
+    """The number of its first seat."""
+    seated_at: float | None = field(init=False, default=None)
+    """When it took that seat, on the monotonic clock."""
+    was_preempted: bool = field(init=False, default=False)
+    has_claim: bool = field(init=False, default=False)
+    """While it waits: another was preempted for it."""
+    refused_at: int | None = field(init=False, default=None)
+    """While it waits: how many seats had been given when the pool first had no room for it."""
     paused: bool = field(init=False, default=False)
     scores: tuple[Scores, ...] = field(init=False, default=())
     """Of its last tokens, if it wants logprobs. Whoever takes its output empties this."""
@@ -56,6 +68,10 @@ class TokenSequence:
         self.hashes = HashChain(self.tokens, self.cache_salt)
         self.drafter = Drafter(self.tokens)
         self.next_scored = self.prompt_length if self.prompt_logprobs == NO_LOGPROBS else 1
+
+    @property
+    def was_seated(self) -> bool:
+        return self.seniority != _NEVER_SEATED
 
     @property
     def is_held(self) -> bool:

@@ -5,7 +5,7 @@ seats is kept in columns, which are copied and gone through by C loops alone.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -74,6 +74,9 @@ class SteadySeats:
 
     def __contains__(self, seat: Seat) -> bool:
         return seat in self._index
+
+    def __iter__(self) -> Iterator[Seat]:
+        return iter(self._seats)
 
     def join(self, seat: Seat, until: int) -> None:
         """The seat is steady until `seat.planned` would be `until`."""

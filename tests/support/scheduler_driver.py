@@ -40,6 +40,7 @@ class Driver:
 
     def add(self, prompt, max_tokens, settings=None, **fields):
         key = next(self._keys)
+        fields.setdefault("client", -1 - key)
         sequence = TokenSequence(key, list(prompt), max_tokens, settings or Settings(), **fields)
         self.scheduler.add(sequence)
         self._sequences.append(sequence)
@@ -95,7 +96,8 @@ class Driver:
         """Run until nothing can, and check that only held sequences are left."""
         assert not self.advance(5000), "the scheduler goes round in circles"
         seated = [seat.sequence for seat in self.scheduler.running.values()]
-        assert all(sequence.is_held for sequence in [*seated, *self.scheduler.waiting.values()])
+        waiting = [each for each in self._sequences if each.key in self.scheduler.waiting]
+        assert all(sequence.is_held for sequence in [*seated, *waiting])
 
     def output(self, sequence):
         return sequence.tokens[sequence.prompt_length :]
@@ -130,6 +132,9 @@ class Driver:
         pool = self.scheduler.pool
         assert (pool.held, pool.free + pool.cached) == (0, pool.total)
         assert sorted(self.scheduler.free_slots) == list(range(self.capacity.slots))
+        line = self.scheduler.waiting
+        assert not (line or line.ready or line.ranked or line.resuming or line.by_client)
+        assert not line._shares
         if policy := self.scheduler.snapshots:
             assert policy.pool.free + policy.pool.cached == policy.pool.total
 
@@ -151,7 +156,10 @@ class Driver:
                 written, _ = self.model.kv[block, BLOCK_SIZE - 1]
                 assert written == seat.sequence.tokens[index * BLOCK_SIZE - 1]
         users = [*scheduler.running.values(), *(s for step in self.in_flight for s in step.spans)]
-        assert pool.held == len({block for user in users for block in user.blocks})
+        # A seat may have been given its next block just before it was preempted.
+        leaving = [*scheduler._seating.draining]
+        assert {seat.slot for seat in leaving} <= {user.slot for user in users}
+        assert pool.held == len({block for user in users + leaving for block in user.blocks})
         assert pool.held + pool.cached + pool.free == pool.total
         slots = [*{user.slot for user in users}, *scheduler.free_slots]
         assert sorted(slots) == list(range(self.capacity.slots))

@@ -24,7 +24,7 @@ def test_the_youngest_gives_way_and_resumes_before_newcomers():
     )
     driver.advance(4)
     assert list(driver.scheduler.running) == [oldest.key, middle.key]
-    assert list(driver.scheduler.waiting) == [youngest.key, newcomer.key]
+    assert list(driver.scheduler.waiting) == [youngest, newcomer]
     driver.finish()
     assert driver.scheduler.preemptions == 1
     driver.assert_as_if_alone(oldest, middle, youngest, newcomer)
@@ -38,7 +38,8 @@ def test_a_paused_sequence_gives_way_before_a_younger_one():
     driver.advance()
     driver.scheduler.set_paused(paused, True)
     driver.finish()
-    assert list(driver.scheduler.waiting) == [paused.key]
+    assert len(driver.scheduler.waiting) == 1
+    assert paused.key in driver.scheduler.waiting
     assert driver.scheduler.preemptions == 1
     driver.scheduler.set_paused(paused, False)
     driver.finish()

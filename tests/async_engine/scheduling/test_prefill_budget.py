@@ -199,7 +199,7 @@ def test_limit_binds_only_beside_a_stream_and_leaves_no_stream_out():
     driver.prefill_tokens = 10
     stream = driver.add(prompt_of(100), 5)
     driver.advance()
-    sequences = [driver.add(prompt_of(50, family), 1) for family in (1, 2)]
+    sequences = [driver.add(prompt_of(50, family), 1, client=1) for family in (1, 2)]
     driver.finish()
 
     sizes = [[len(span.token_ids) for span in sorted(step.spans)] for step in driver.steps]

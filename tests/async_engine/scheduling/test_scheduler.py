@@ -57,10 +57,10 @@ def test_sequences_wait_for_a_slot_in_the_order_they_came():
     driver.assert_as_if_alone(*sequences)
 
 
-def test_a_short_prompt_does_not_overtake_a_long_one_that_waits_for_room():
+def test_a_short_prompt_does_not_overtake_its_clients_long_one_that_waits_for_room():
     driver = Driver(blocks=4)
     driver.add(prompt_of(20), 8)
-    long, short = driver.add(prompt_of(60, family=1), 1), driver.add(prompt_of(2, family=2), 1)
+    long, short = (driver.add(prompt_of(size, size), 1, client=1) for size in (60, 2))
     driver.finish()
     assert list(driver.ends)[1:] == [long.key, short.key]
 

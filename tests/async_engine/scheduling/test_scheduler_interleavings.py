@@ -30,6 +30,8 @@ requests = st.fixed_dictionaries(
         "prompt_logprobs": alternatives,
         "cache_salt": st.sampled_from([None, None, None, "salt"]),
         "allowance": st.sampled_from([ROOM, ROOM, 1, 3]),
+        "client": st.integers(0, 3),
+        "priority": st.sampled_from([0, 0, 0, 1, -1]),
         "grammar": st.sampled_from([0, 0, 0, 3, 40]).map(lambda n: FakeGrammar(n) if n else None),
     }
 )
