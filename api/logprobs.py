@@ -1,7 +1,11 @@
 """How any route spells a token and its logprob."""
 
+from collections.abc import Iterable
+
+from msgspec import Raw
+
 from headrace import Logprob
-from headrace.api.wire import Json
+from headrace.api.wire import Json, encode
 
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot hold."""
@@ -27,14 +31,18 @@ def spelled(token_bytes: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
 
-def by_token_id(records: list[Logprob | None], count: int) -> list[dict[int, Json] | None]:
+def by_token_id(records: list[Logprob | None], count: int) -> Raw:
     """vLLM's shape for prompt logprobs, with the prompt's own token first at each position."""
-    return [
-        None
-        if record is None
-        else {each.token_id: _ranked(each) for each in (record, *record.top[:count])}
+    positions = (
+        record and {each.token_id: _ranked(each) for each in (record, *record.top[:count])}
         for record in records
-    ]
+    )
+    return Raw(b"[%b]" % encoded_items(positions))
+
+
+def encoded_items(items: Iterable[object]) -> bytes:
+    """The inside of a JSON array. Made an item at a time, it lets other threads run meanwhile."""
+    return b",".join([encode(item) for item in items])
 
 
 def _ranked(record: Logprob) -> Json:

@@ -15,7 +15,7 @@ WIRE_FIELDS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("min_tokens", "max_tokens", "stop", "stop_token_ids", "ignore_eos"),
     *("logprobs", "prompt_logprobs", "processed_logprobs", "logprobs_as_token_ids"),
-    *("skip_special_tokens", "detokenize", "cache_salt"),
+    *("skip_special_tokens", "detokenize", "cache_salt", "priority"),
 )
 """The fields of `SamplingParams` that a client may set, beside those that `formats.py` reads."""
 

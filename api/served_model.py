@@ -1,10 +1,10 @@
 """The engine as every route sees it."""
 
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from headrace import EngineError, SamplingParams, Stats, Stream, Tokenizer
+from headrace import EngineError, Stats, Stream, Tokenizer
 from headrace.api.connections import current_connection
 from headrace.api.errors import ApiError
 from headrace.api.limits import Limits
@@ -13,8 +13,7 @@ from headrace.api.metrics.metered_stream import MeteredStream
 from headrace.api.metrics.tally import Tally
 from headrace.api.response_settings import ResponseSettings
 from headrace.api.wire import Json
-from headrace.chat.prompt import Prompt
-from headrace.interface import Engine
+from headrace.interface import Accepted, Engine, Order, TimedStream
 
 
 class ServedModel(Engine):
@@ -82,41 +81,51 @@ class ServedModel(Engine):
             raise ApiError(404, message, param="model", code="model_not_found")
 
     @asynccontextmanager
-    async def stream(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None = None,
-        *,
-        window: int | None = None,
-        request_id: str = "",
-    ) -> AsyncIterator[Stream]:
-        params = params or SamplingParams()
+    async def start(self, order: Order, request_id: str) -> AsyncIterator[Sequence[Stream]]:
+        """A stream for each of the order's prompts, or a refusal before any of them has run."""
+        async with self._accept(order, request_id) as (streams, start):
+            start()
+            yield streams
+
+    @asynccontextmanager
+    async def _accept(self, order: Order, request_id: str = "") -> AsyncIterator[Accepted]:
         self.check_admitting()
-        self.limits.check(prompt, params)
+        self.limits.check(order.prompts[0], order.params)  # A batch holds no chats.
         started = time.monotonic()
+        self.open_streams += len(order.prompts)
+        try:
+            async with self._loaded()._accept(order) as (streams, start):
+                with ExitStack() as stack:
+                    metered = [
+                        stack.enter_context(self._watched(each, order, started, request_id))
+                        for each in streams
+                    ]
+                    yield Accepted(metered, start)
+        finally:
+            self.open_streams -= len(order.prompts)
+
+    @contextmanager
+    def _watched(
+        self, stream: TimedStream, order: Order, started: float, request_id: str
+    ) -> Iterator[MeteredStream]:
         connection = current_connection.get()
         on_stall = connection.on_stall if connection else set()
-        self.open_streams += 1
+        on_stall.add(stream.fail)
+        metered = MeteredStream(stream, order.params.n, self.tally, started)
         try:
-            async with self._loaded().stream(prompt, params, window=window) as stream:
-                on_stall.add(stream.fail)
-                metered = MeteredStream(stream, params.n, self.tally, started)
-                try:
-                    yield metered
-                finally:
-                    metered.end("abort")
-                    on_stall.discard(stream.fail)
-                    usage = stream.usage
-                    log.info(
-                        "request ended",
-                        id=request_id,
-                        prompt_tokens=usage.prompt_tokens,
-                        cached_tokens=usage.cached_tokens,
-                        output_tokens=usage.completion_tokens,
-                        seconds=round(time.monotonic() - started, 3),
-                    )
+            yield metered
         finally:
-            self.open_streams -= 1
+            metered.end("abort")
+            on_stall.discard(stream.fail)
+            usage = stream.usage
+            log.info(
+                "request ended",
+                id=request_id,
+                prompt_tokens=usage.prompt_tokens,
+                cached_tokens=usage.cached_tokens,
+                output_tokens=usage.completion_tokens,
+                seconds=round(time.monotonic() - started, 3),
+            )
 
     def _loaded(self) -> Engine:
         if self._engine is None:

@@ -4,23 +4,23 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Self, Unpack
 
 import anyio
 
 from headrace.backends.daemon import Daemon
-from headrace.chat.prompt import Prompt
 from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import EngineError, LoadError
-from headrace.interface import Engine, Stream
+from headrace.interface import Accepted, Engine, Order, Stream
 from headrace.loading import LoadedModel, load
 from headrace.monitoring.trace import Trace
 from headrace.options import EngineKeywords, EngineOptions
 from headrace.pipeline import Pipeline
 from headrace.requests.intake import Intake
 from headrace.requests.local_stream import LocalStream
+from headrace.requests.queue_limit import QueueLimit
 from headrace.results import Progress, Stats
-from headrace.sampler.params import SamplingParams
 
 # Closing waits for the steps in flight. After this long it goes on in the background.
 _CLOSING_SECONDS = 10
@@ -47,13 +47,20 @@ class AsyncEngine:
         self._options = EngineOptions(**options)
         self._on_progress = on_progress
         self._running: _Running | None = None
+        self._is_opening = False
 
     async def __aenter__(self) -> Self:
+        _check_asyncio()
         if self.ready:
             raise EngineError("the engine is already open")
-        options = self._options
-        trace = await anyio.to_thread.run_sync(Trace, options.trace) if options.trace else None
-        model = await load(self.model, options, self._on_progress)
+        if self._is_opening:
+            raise EngineError("another task is opening the engine: open it once, and share it")
+        options, self._is_opening = self._options, True
+        try:
+            trace = await anyio.to_thread.run_sync(Trace, options.trace) if options.trace else None
+            model = await load(self.model, options, self._on_progress)
+        finally:
+            self._is_opening = False
         self._running = _Running(model, options, trace)
         return self
 
@@ -99,39 +106,47 @@ class AsyncEngine:
             await running.failed.wait()
         return running.failure
 
-    @asynccontextmanager
-    async def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
-    ) -> AsyncIterator[Stream]:
-        """Start a request on text, token ids, messages or a `Chat`. Leaving the block frees it.
+    # Inheriting these would force a metaclass on callers' subclasses.
+    stream = Engine.stream
+    generate = Engine.generate
 
-        With a `window`, generation stays at most that many tokens ahead of `Stream.credit`.
-        """
+    @asynccontextmanager
+    async def _accept(self, order: Order) -> AsyncIterator[Accepted]:
         running = self._started()
         running.check_alive()
-        params = SamplingParams() if params is None else params
+        if order.params.priority and not self._options.priority:
+            order = replace(order, params=replace(order.params, priority=0))
+        streams: list[LocalStream] = []
+
+        def start() -> None:
+            running.queue_limit.release(order)
+            for stream in streams:
+                stream.start()
+
+        running.queue_limit.reserve(order)
         try:
-            token_ids, choices = await running.intake.prepare(prompt, params, window)
-        except Exception:
-            running.check_alive()  # Closing breaks the preparations under way.
-            raise
-        running.check_alive()
-        pipeline = running.pipeline
-        stream = LocalStream(pipeline.scheduler, pipeline.waker, token_ids, choices)
-        running.streams.add(stream)
-        try:
-            yield stream
+            streams += await running.prepare(order)
+            yield Accepted(streams, start)
         finally:
             # No await here, so this also works in a task that is being cancelled.
-            running.streams.remove(stream)
-            stream.abort()
-
-    generate = Engine.generate  # Inheriting it would force a metaclass on callers' subclasses.
+            running.queue_limit.release(order)
+            for stream in streams:
+                running.streams.remove(stream)
+                stream.abort()
 
     def _started(self) -> "_Running":
         if self._running is None:
             raise EngineError("the engine is not open: use it inside `async with`")
         return self._running
+
+
+def _check_asyncio() -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise EngineError(
+            "the engine needs asyncio's event loop, and cannot run under trio or any other"
+        ) from None
 
 
 class _Running:
@@ -142,7 +157,8 @@ class _Running:
         self.pipeline = Pipeline(
             model.device, overlap=options.overlap, speculate=options.speculate, trace=trace
         )
-        self.intake = Intake(model, self.pipeline.scheduler, options.max_waiting)
+        self.queue_limit = QueueLimit(self.pipeline.scheduler, options.max_waiting)
+        self.intake = Intake(model)
         self.streams: set[Stream] = set()
         self.scope = anyio.CancelScope()
         self.stopped = False
@@ -151,6 +167,18 @@ class _Running:
         # Not in a task group, which only the task that entered it may leave: an application's
         # start-up and shut-down hooks often run in two.
         self.task = asyncio.create_task(self._run(options.step_timeout, trace))
+
+    async def prepare(self, order: Order) -> list[LocalStream]:
+        try:
+            admitted = await self.intake.prepare(order)
+        except Exception:
+            self.check_alive()  # Closing breaks the preparations under way.
+            raise
+        self.check_alive()
+        scheduler, waker = self.pipeline.scheduler, self.pipeline.waker
+        streams = [LocalStream(scheduler, waker, *each) for each in admitted]
+        self.streams.update(streams)
+        return streams
 
     async def _run(self, step_timeout: float, trace: Trace | None) -> None:
         """A stage's failure stops here, so that it never cancels the code around the engine."""
@@ -193,6 +221,7 @@ class _Running:
         self.check_loop()
 
     def check_loop(self) -> None:
+        _check_asyncio()
         if asyncio.get_running_loop() is not self.task.get_loop():
             raise EngineError(
                 "the engine belongs to the event loop that opened it: "

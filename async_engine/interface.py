@@ -1,16 +1,41 @@
 """What an engine and a stream offer, whether the model runs here, on replicas or in a server."""
 
-from contextlib import AbstractAsyncContextManager
-from dataclasses import fields
-from typing import Protocol, Self, runtime_checkable
+import itertools
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from headrace.chat.prompt import Prompt
 from headrace.chat.tokenizer import Tokenizer
+from headrace.errors import InvalidRequest
 from headrace.results import Delta, Result, Stats, Usage, joined
 from headrace.sampler.params import SamplingParams
 
 MAX_UNREAD_TOKENS = 256
 """A choice this far ahead of its reader is paused until the reader catches up."""
+
+new_client = itertools.count().__next__
+"""A number for whoever takes turns with others: a socket, an HTTP request or an embedded call."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Order:
+    """What a client asks for at once. An engine takes all of it or none."""
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    window: int | None = None
+    client: int = field(default_factory=new_client)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.params, SamplingParams):
+            kind = type(self.params).__name__
+            raise InvalidRequest(f"params is a {kind}, not SamplingParams", "params")
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts) * self.params.n
 
 
 @runtime_checkable
@@ -39,6 +64,18 @@ class Stream(Protocol):
         return self
 
 
+class TimedStream(Stream, Protocol):
+    def seconds_unseated(self, index: int) -> float | None:
+        """How long a choice waited for its first seat, once it has had one."""
+
+
+class Accepted(NamedTuple):
+    streams: Sequence[TimedStream]
+    """One for each prompt."""
+    start: Callable[[], None]
+    """Until this is called they keep their places in the queue, and need not run."""
+
+
 class Engine(Protocol):
     """`AsyncEngine` says what each of these means."""
 
@@ -60,9 +97,21 @@ class Engine(Protocol):
 
     async def wait_failed(self) -> BaseException: ...
 
-    def stream(
+    def _accept(self, order: Order) -> AbstractAsyncContextManager[Accepted]:
+        """Refuse the order, or prepare all of it. This is for other engines, and is not public."""
+
+    @asynccontextmanager
+    async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
-    ) -> AbstractAsyncContextManager[Stream]: ...
+    ) -> AsyncIterator[Stream]:
+        """Start a request on text, token ids, messages or a `Chat`. Leaving the block frees it.
+
+        With a `window`, generation stays at most that many tokens ahead of `Stream.credit`.
+        """
+        order = Order([prompt], SamplingParams() if params is None else params, window)
+        async with self._accept(order) as ([stream], start):
+            start()
+            yield stream
 
     async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
         """Run a request to its end."""
@@ -72,7 +121,7 @@ class Engine(Protocol):
                 deltas.setdefault(delta.index, []).append(delta)
         choices = [joined(deltas[index]) for index in sorted(deltas)]
         return Result(
-            **{field.name: getattr(choices[0], field.name) for field in fields(Delta)},
+            **{each.name: getattr(choices[0], each.name) for each in fields(Delta)},
             choices=choices,
             prompt_token_ids=stream.prompt_token_ids,
             usage=stream.usage,

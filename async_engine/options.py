@@ -53,6 +53,8 @@ class EngineOptions:
     their recurrent states would take over a sixth of the memory)."""
     max_waiting: Annotated[int, Meta(ge=0, le=2**62)] = 16_384
     """Most sequences queued beyond those that can run; more are refused as overload."""
+    priority: bool = True
+    """Let requests with a lower priority number go first, and preempt the others."""
     step_timeout: Annotated[float, Meta(ge=0.01, le=1e9)] = 600.0
     """A step that takes longer fails the engine."""
     grammar_characters: _Positive = MAX_SCHEMA_SIZE
@@ -94,6 +96,7 @@ class EngineKeywords(TypedDict, total=False):
     state_cache_bytes: int | None
     max_running: int | None
     max_waiting: int
+    priority: bool
     step_timeout: float
     grammar_characters: int
     grammar_seconds: float

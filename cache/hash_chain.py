@@ -1,6 +1,7 @@
 """Names for blocks that stand for their tokens and for every token before them."""
 
 from array import array
+from copy import copy
 from hashlib import sha256
 
 from headrace.cache.block_pool import BLOCK_SIZE
@@ -15,11 +16,16 @@ class HashChain:
         self._root = sha256(ascii(salt).encode()).digest()
         self._hashes: list[bytes] = []
 
-    def adopt(self, twin: "HashChain") -> None:
-        """Take the hashes of all full blocks from a chain over the same tokens and salt."""
+    def complete(self) -> None:
+        """Compute the hashes of all full blocks now."""
         if blocks := len(self._tokens) // BLOCK_SIZE:
-            twin[blocks - 1]
-            self._hashes = twin._hashes[:blocks]
+            self[blocks - 1]
+
+    def over(self, same_tokens: list[int]) -> "HashChain":
+        """A chain for a copy of the tokens, which starts with the hashes of this one."""
+        twin = copy(self)
+        twin._tokens, twin._hashes = same_tokens, self._hashes.copy()
+        return twin
 
     def __getitem__(self, block: int) -> bytes:
         while len(self._hashes) <= block:

@@ -61,6 +61,8 @@ class SamplingParams:
     """False makes no text at all, labels included."""
     cache_salt: str | None = None
     """Only requests with the same salt share cached prefixes."""
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    """Lower goes first, and takes the place of a higher one if there is no other."""
     json_schema: Mapping[str, Any] | None = None
     """This and the next three constrain the output, and at most one may be set."""
     json_object: bool = False

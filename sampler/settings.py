@@ -3,7 +3,7 @@
 import hashlib
 import math
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.checks import check_token_ids
 from headrace.sampler.params import SamplingParams
@@ -74,6 +74,11 @@ def settings_for_choices(
         )
         for choice in range(params.n)
     ]
+
+
+def reseeded(choices: list[Settings]) -> list[Settings]:
+    """For another prompt of an unseeded batch. The bias may be large, and stays shared."""
+    return [replace(settings, noise_key=secrets.randbits(64)) for settings in choices]
 
 
 def _first_set(asked: float | None, models_own: float | None, neutral: float) -> float:

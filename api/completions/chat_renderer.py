@@ -49,9 +49,13 @@ class ChatRenderer:
     def __init__(self, request: CompletionRequest, streams: Sequence[Stream]) -> None:
         self._request = request
         self._prompt_token_ids = streams[0].prompt_token_ids
-        self._prompt_logprobs: list[Logprob | None] | None = None
+        self._prompt_logprobs: msgspec.Raw | None = None
         self._calls = [0] * request.params.n
         self._has_begun = False
+
+    def read_prompt(self, position: int, logprobs: list[Logprob | None] | None) -> None:
+        if (count := self._request.params.prompt_logprobs) is not None:
+            self._prompt_logprobs = by_token_id(logprobs or [], count)
 
     def render(self, index: int, delta: Delta) -> list[ChatPiece]:
         """One part to a piece, since some clients read only the first thing that a chunk holds."""
@@ -67,14 +71,14 @@ class ChatRenderer:
             called = delta.finish_reason == "stop" and self._calls[index]
             pieces[-1].finish_reason = "tool_calls" if called else delta.finish_reason
             pieces[-1].stop_reason = delta.stop_reason
-        return pieces if self._has_begun else self._begin(delta) + pieces
+        return pieces if self._has_begun else self._begin() + pieces
 
     def about_prompt(self) -> Json:
         fields: Json = {}
         if self._request.return_token_ids:
             fields["prompt_token_ids"] = self._prompt_token_ids
-        if (count := self._request.params.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = by_token_id(self._prompt_logprobs or [], count)
+        if self._prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self._prompt_logprobs
         return fields
 
     def joined(self, pieces: list[ChatPiece]) -> Json:
@@ -92,13 +96,12 @@ class ChatRenderer:
             whole["token_ids"] = [token for piece in pieces for token in piece.token_ids or ()]
         return whole
 
-    def _begin(self, first: Delta) -> list[ChatPiece]:
+    def _begin(self) -> list[ChatPiece]:
         """Sent with the first token, so that no benchmark takes them for an earlier one.
 
         The SDK's accumulator needs choices to open in order, and doubles an opening's logprobs.
         """
         self._has_begun = True
-        self._prompt_logprobs = first.prompt_logprobs
         choices = range(len(self._calls))
         return [ChatPiece(index, Message("assistant", ""), None) for index in choices]
 

@@ -4,19 +4,20 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from typing import Any, Protocol
 
 import anyio
 from aiohttp import web
 
-from headrace import Delta, Stream
+from headrace import Delta, Logprob, Stream
 from headrace.api.completions.request import CompletionRequest
+from headrace.api.completions.whole_reply import send_whole
 from headrace.api.errors import report, under_wire_names
 from headrace.api.served_model import ServedModel
 from headrace.api.sse import EventStream
 from headrace.api.tasks import start_task
-from headrace.api.wire import Json, json_response
+from headrace.api.wire import Json
+from headrace.interface import Order
 
 
 class ChoicePiece(Protocol):
@@ -30,6 +31,9 @@ class Renderer(Protocol):
 
     whole_object: str
     chunk_object: str
+
+    def read_prompt(self, position: int, logprobs: list[Logprob | None] | None) -> None:
+        """Once for each prompt, before its first delta. With logprobs it runs on a thread."""
 
     def render(self, index: int, delta: Delta) -> Sequence[ChoicePiece]: ...
 
@@ -47,45 +51,46 @@ async def complete(
     make_renderer: Callable[[Sequence[Stream]], Renderer],
 ) -> web.StreamResponse:
     served.check_name(request.fields.model)
-    start = partial(served.stream, params=request.params, request_id=completion_id)
+    order = Order(request.prompts, request.params)
     async with AsyncExitStack() as stack:
         # Every prompt is accepted before the status line is sent.
         with under_wire_names(request.wire_names):
-            streams = [await stack.enter_async_context(start(each)) for each in request.prompts]
+            streams = await stack.enter_async_context(served.start(order, completion_id))
         header = {"id": completion_id, "created": int(time.time()), "model": served.name}
         completion = _Completion(header, request, streams, make_renderer(streams))
         if request.fields.stream:
             return await completion.reply_streamed(http_request)
-        return await completion.reply_whole()
+        return await completion.reply_whole(http_request)
 
 
 class _Completion:
     """The engine streams of one request, one for each prompt."""
 
     def __init__(
-        self, header: Json, request: CompletionRequest, streams: list[Stream], renderer: Renderer
+        self,
+        header: Json,
+        request: CompletionRequest,
+        streams: Sequence[Stream],
+        renderer: Renderer,
     ) -> None:
         self._header = header
         self._request = request
         self._streams = streams
         self._renderer = renderer
+        self._one_thread = anyio.CapacityLimiter(1)
 
-    async def reply_whole(self) -> web.Response:
+    async def reply_whole(self, http_request: web.Request) -> web.StreamResponse:
         pieces: defaultdict[int, list[ChoicePiece]] = defaultdict(list)
 
         async def keep(piece: ChoicePiece, _: Stream) -> None:
             pieces[piece.index].append(piece)
 
         await self._run(keep)
-        return json_response(
-            {
-                **self._header,
-                "object": self._renderer.whole_object,
-                "choices": [self._renderer.joined(pieces[index]) for index in sorted(pieces)],
-                "usage": _usage(self._streams),
-                **self._renderer.about_prompt(),
-            }
-        )
+        renderer = self._renderer
+        header = {**self._header, "object": renderer.whole_object}
+        choices = (renderer.joined(pieces.pop(index)) for index in sorted(pieces))
+        ending = {"usage": _usage(self._streams), **renderer.about_prompt()}
+        return await send_whole(http_request, header, choices, ending)
 
     async def reply_streamed(self, http_request: web.Request) -> EventStream:
         events = EventStream()
@@ -118,13 +123,24 @@ class _Completion:
             await events.send_done()
         return events
 
+    async def _read_prompt(self, position: int, logprobs: list[Logprob | None] | None) -> None:
+        read = self._renderer.read_prompt
+        if logprobs:
+            await anyio.to_thread.run_sync(read, position, logprobs, limiter=self._one_thread)
+        else:
+            read(position, logprobs)
+
     async def _run(self, deliver: Callable[[ChoicePiece, Stream], Awaitable[None]]) -> None:
         """Deliver the pieces of all choices as they come. The first failure ends them all."""
         failures: list[Exception] = []
 
-        async def follow(stream: Stream, first_index: int) -> None:
+        async def follow(stream: Stream, position: int) -> None:
+            first_index, has_begun = position * self._request.params.n, False
             try:
                 async for delta in stream:
+                    if not has_begun:
+                        has_begun = True
+                        await self._read_prompt(position, delta.prompt_logprobs)
                     for piece in self._renderer.render(first_index + delta.index, delta):
                         await deliver(piece, stream)
             except Exception as failure:
@@ -134,14 +150,14 @@ class _Completion:
         try:
             async with anyio.create_task_group() as tasks:
                 for position, stream in enumerate(self._streams):
-                    start_task(tasks, follow, stream, position * self._request.params.n)
+                    start_task(tasks, follow, stream, position)
             if failures:
                 raise failures[0]
         finally:
             failures.clear()  # Their tracebacks hold this list.
 
 
-def _usage(streams: list[Stream]) -> Json:
+def _usage(streams: Sequence[Stream]) -> Json:
     usages = [stream.usage for stream in streams]
     return {
         "prompt_tokens": sum(usage.prompt_tokens for usage in usages),

@@ -1,12 +1,12 @@
 """The engine's deltas as the `choices` of a text completion."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from headrace import Delta, Logprob, Stream, Tokenizer
 from headrace.api.completions.text_request import TextRequest
-from headrace.api.logprobs import by_token_id, finite, id_label, label
+from headrace.api.logprobs import by_token_id, encoded_items, finite, id_label, label
 from headrace.api.wire import Json
 
 
@@ -24,12 +24,12 @@ class TextPiece(msgspec.Struct, omit_defaults=True):
 
     index: int
     text: str
-    logprobs: TextLogprobs | None
+    logprobs: TextLogprobs | dict[str, msgspec.Raw] | None
     finish_reason: str | None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
-    prompt_logprobs: list[dict[int, Json] | None] | None = None
+    prompt_logprobs: msgspec.Raw | None = None
 
 
 class TextRenderer:
@@ -38,15 +38,32 @@ class TextRenderer:
     def __init__(
         self, request: TextRequest, tokenizer: Tokenizer | None, streams: Sequence[Stream]
     ) -> None:
-        n = request.params.n
-        self._renderers = [
-            ChoiceRenderer(request, index, prompt, streams[position].prompt_token_ids, tokenizer)
-            for position, prompt in enumerate(request.prompts)
-            for index in range(position * n, (position + 1) * n)
-        ]
+        self._request = request
+        self._tokenizer = tokenizer if request.params.detokenize else None
+        self._streams = streams
+        self._prompts: dict[int, _PromptPart] = {}
+        self._text_offsets: dict[int, int] = {}
+
+    def read_prompt(self, position: int, logprobs: list[Logprob | None] | None) -> None:
+        prompt, token_ids = (
+            self._request.prompts[position],
+            self._streams[position].prompt_token_ids,
+        )
+        part = _PromptPart(self._request, self._tokenizer, prompt, token_ids, logprobs or [])
+        self._prompts[position] = part
 
     def render(self, index: int, delta: Delta) -> list[TextPiece]:
-        return [self._renderers[index].render(delta)]
+        request = self._request
+        logprobs = None if request.params.logprobs is None else TextLogprobs()
+        piece = TextPiece(index, delta.text, logprobs, delta.finish_reason, delta.stop_reason)
+        if request.return_token_ids:
+            piece.token_ids = delta.token_ids
+        if is_first := index not in self._text_offsets:
+            self._text_offsets[index] = len(self._prompts[index // request.params.n].text)
+        if logprobs is not None:
+            records, offset = delta.logprobs or (), self._text_offsets[index]
+            self._text_offsets[index] = _add_logprobs(logprobs, records, request, offset)
+        return [self._with_prompt(piece) if is_first and request.fields.stream else piece]
 
     def about_prompt(self) -> Json:
         """There may be many prompts, so each choice tells of its own."""
@@ -66,81 +83,82 @@ class TextRenderer:
             for column in TextLogprobs.__struct_fields__:
                 for piece in pieces:
                     getattr(whole.logprobs, column).extend(getattr(piece.logprobs, column))
-        return whole
+        return self._with_prompt(whole)
+
+    def _with_prompt(self, piece: TextPiece) -> TextPiece:
+        """Only as a piece is sent, or each choice would hold a copy of its prompt till then."""
+        prompt = self._prompts[position := piece.index // self._request.params.n]
+        prompt.add_to(piece)
+        if not prompt.choices_left:
+            del self._prompts[position]
+        return piece
 
 
-class ChoiceRenderer:
-    """Turns the deltas of one choice into pieces. The first piece carries the prompt's share."""
+class _PromptPart:
+    """What each of a prompt's choices says about it, encoded once for all of them."""
 
     def __init__(
         self,
         request: TextRequest,
-        index: int,
-        prompt: str | list[int],
-        prompt_token_ids: list[int],
         tokenizer: Tokenizer | None,
+        prompt: str | list[int],
+        token_ids: list[int],
+        records: list[Logprob | None],
     ) -> None:
-        self._request = request
-        self._index = index
-        self._prompt = prompt
-        self._prompt_token_ids = prompt_token_ids
-        self._tokenizer = tokenizer if request.params.detokenize else None
-        self._is_first = True
-        self._text_offset = 0
+        self.choices_left = request.params.n
+        self.text = _prompt_text(tokenizer, prompt) if request.echo else ""
+        self._token_ids = token_ids if request.return_token_ids else None
+        count = request.prompt_logprobs
+        self._logprobs = None if count is None else by_token_id(records, count)
+        self._echoed_columns: dict[str, bytes] = {}
+        if request.echo and request.params.logprobs is not None:
+            first = Logprob(token_ids[0], 0.0, 1)
+            if tokenizer and not request.params.logprobs_as_token_ids:
+                first = Logprob(token_ids[0], 0.0, 1, *tokenizer.label(token_ids[0]))
+            self._echo(request, [first, *filter(None, records)])
 
-    def render(self, delta: Delta) -> TextPiece:
-        request = self._request
-        logprobs = None if request.params.logprobs is None else TextLogprobs()
-        piece = TextPiece(self._index, delta.text, logprobs, delta.finish_reason, delta.stop_reason)
-        if request.return_token_ids:
-            piece.token_ids = delta.token_ids
-        if self._is_first:
-            self._is_first = False
-            self._add_prompt(piece, delta.prompt_logprobs or [])
-        if logprobs is not None:
-            for record in delta.logprobs or ():
-                self._add_logprob(logprobs, record)
-        return piece
+    def add_to(self, piece: TextPiece) -> None:
+        self.choices_left -= 1
+        piece.text = self.text + piece.text
+        piece.prompt_token_ids, piece.prompt_logprobs = self._token_ids, self._logprobs
+        if self._echoed_columns:
+            piece.logprobs = {
+                name: _extended(echoed, getattr(piece.logprobs, name))
+                for name, echoed in self._echoed_columns.items()
+            }
 
-    def _add_prompt(self, piece: TextPiece, records: list[Logprob | None]) -> None:
-        request = self._request
-        if request.return_token_ids:
-            piece.prompt_token_ids = self._prompt_token_ids
-        if (count := request.prompt_logprobs) is not None:
-            piece.prompt_logprobs = by_token_id(records, count)
-        if not request.echo:
-            return
-        prompt_text = self._prompt_text()
-        piece.text = prompt_text + piece.text
-        if piece.logprobs is not None:
-            scored = [self._first_prompt_token(), *filter(None, records)]
-            # A tokenizer may put BOS and a space before the text, and those are not echoed.
-            self._text_offset = min(0, len(prompt_text) - sum(map(_characters, scored)))
-            for record in scored:
-                self._add_logprob(piece.logprobs, record)
-            # Nothing predicts the first token.
-            piece.logprobs.token_logprobs[0] = piece.logprobs.top_logprobs[0] = None
-            self._text_offset = len(prompt_text)
+    def _echo(self, request: TextRequest, records: list[Logprob]) -> None:
+        echoed = TextLogprobs()
+        # A tokenizer may put BOS and a space before the text, and those are not echoed.
+        offset = min(0, len(self.text) - sum(map(_characters, records)))
+        _add_logprobs(echoed, records, request, offset)
+        # Nothing predicts the first token.
+        echoed.token_logprobs[0] = echoed.top_logprobs[0] = None
+        for name, column in msgspec.structs.asdict(echoed).items():
+            self._echoed_columns[name] = encoded_items(column)
 
-    def _prompt_text(self) -> str:
-        if isinstance(self._prompt, str):
-            return self._prompt
-        if self._tokenizer is None:
-            return ""
-        return self._tokenizer.decode(self._prompt, skip_special_tokens=False)
 
-    def _first_prompt_token(self) -> Logprob:
-        token_id = self._prompt_token_ids[0]
-        if self._tokenizer is None or self._request.params.logprobs_as_token_ids:
-            return Logprob(token_id, 0.0, 1)
-        return Logprob(token_id, 0.0, 1, *self._tokenizer.label(token_id))
+def _prompt_text(tokenizer: Tokenizer | None, prompt: str | list[int]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return tokenizer.decode(prompt, skip_special_tokens=False) if tokenizer else ""
 
-    def _add_logprob(self, logprobs: TextLogprobs, record: Logprob) -> None:
+
+def _extended(encoded: bytes, more: list[object]) -> msgspec.Raw:
+    return msgspec.Raw(b"[%b%b%b]" % (encoded, b"," if more else b"", encoded_items(more)))
+
+
+def _add_logprobs(
+    logprobs: TextLogprobs, records: Iterable[Logprob], request: TextRequest, text_offset: int
+) -> int:
+    """Returns the offset of the text that follows."""
+    for record in records:
         logprobs.tokens.append(label(record))
         logprobs.token_logprobs.append(finite(record))
-        logprobs.top_logprobs.append(_by_label(record, self._request.params.logprobs or 0))
-        logprobs.text_offset.append(max(0, self._text_offset))
-        self._text_offset += _characters(record)
+        logprobs.top_logprobs.append(_by_label(record, request.params.logprobs or 0))
+        logprobs.text_offset.append(max(0, text_offset))
+        text_offset += _characters(record)
+    return text_offset
 
 
 def _characters(record: Logprob) -> int:

@@ -49,6 +49,10 @@ class ModelCollector(Collector):
             ("inter_token_latency_seconds", "Gap between a choice's deltas.", tally.gaps),
             ("request_time_per_output_token_seconds", "A choice's mean gap.", tally.mean_gaps),
             ("e2e_request_latency_seconds", "Time to a choice's end.", tally.durations),
+            ("request_queue_time_seconds", "A choice's wait for a seat.", tally.queue_times),
+            ("request_prefill_time_seconds", "From its seat to a token.", tally.prefill_times),
+            ("request_decode_time_seconds", "From its first token on.", tally.decode_times),
+            ("request_max_num_generation_tokens", "The longest choice.", tally.longest_outputs),
             ("request_prompt_tokens", "Length of a choice's prompt.", tally.prompt_lengths),
             ("request_generation_tokens", "Length of a choice's output.", tally.output_lengths),
         ):

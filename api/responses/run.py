@@ -16,6 +16,7 @@ from headrace.api.responses.store import Scope, Store
 from headrace.api.served_model import ServedModel
 from headrace.api.tasks import start_task
 from headrace.api.wire import Json, new_id
+from headrace.interface import Order
 
 _STATUSES: dict[str | None, Status] = {"stop": "completed", "length": "incomplete"}
 
@@ -93,9 +94,8 @@ class ResponseRun:
         prompt = request.chat(history) if request.prompt is None else request.prompt
         window = request.fields.window
         with under_wire_names(request.wire_names):
-            async with self._served.stream(
-                prompt, request.params, window=window, request_id=self.id
-            ) as stream:
+            order = Order([prompt], request.params, window, self._scope.client)
+            async with self._served.start(order, self.id) as [stream]:
                 self._stream = stream
                 self._open(request, response)
                 end = partial(self._end, request, history, stream, response)

@@ -9,12 +9,14 @@ from headrace.api.errors import ApiError
 from headrace.api.responses.history import Turn
 from headrace.api.responses.items import Item
 from headrace.api.responses.response import Response
+from headrace.interface import new_client
 
 
 class Scope:
     """One connection, which alone can see the responses that it made with `store: false`."""
 
     def __init__(self) -> None:
+        self.client = new_client()
         self.private_ids: set[str] = set()
 
 

@@ -1,29 +1,26 @@
 """Replicas behind the interface of one engine."""
 
 import asyncio
-import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
 import anyio
 import structlog
 
-from headrace.chat.conversation import conversation_of
-from headrace.chat.prompt import Chat, Prompt
 from headrace.chat.tokenizer import Tokenizer
-from headrace.errors import EngineError, InvalidRequest, LoadError, OverloadedError
-from headrace.interface import Engine, Stream
+from headrace.errors import EngineError, LoadError, OverloadedError
+from headrace.interface import Accepted, Engine, Order
 from headrace.replicas.link import Channel, Link
 from headrace.replicas.messages import Loaded, Stop
 from headrace.replicas.routing import RequestHashes, choose, hashes_of, token_hashes
 from headrace.replicas.stream import RemoteStream
 from headrace.replicas.totals import counts_alone, emptied, summed
 from headrace.results import Stats
-from headrace.sampler.params import SamplingParams
 from headrace.signals import Signal
 
 RETRY_SECONDS = 0.5
@@ -116,37 +113,57 @@ class ReplicatedEngine(Engine):
         return self._failure
 
     @asynccontextmanager
-    async def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, window: int | None = None
-    ) -> AsyncIterator[Stream]:
-        params = SamplingParams() if params is None else params
-        request, hashes = _packed(prompt, params, window), hashes_of(prompt, params.cache_salt)
+    async def _accept(self, order: Order) -> AsyncIterator[Accepted]:
+        """Each replica takes its part whole, or else that part is spread over the others."""
+        salt = order.params.cache_salt
+        unplaced = {at: hashes_of(prompt, salt) for at, prompt in enumerate(order.prompts)}
+        placed: dict[int, RemoteStream] = {}
+        waiting_parts: list[RemoteStream] = []
         full: list[Link] = []
-        while True:
-            link = self._choose(hashes, full)
-            with link.stream(request, params.n) as stream:
-                try:
-                    await stream.wait_opened()
-                except OverloadedError:
-                    full.append(link)
-                    if all(each in full for each in self._live.values()):
-                        raise
-                    continue
-                stream.on_first_choice_read = partial(_remember, link, stream, params.cache_salt)
-                yield stream
-                return
+        with ExitStack() as stack:
+            while unplaced:
+                parts = self._spread(unplaced, order.params.n, full)
+                waits = len(parts) > 1 or bool(placed)
+                sent = {}
+                for link, positions in parts.items():
+                    part = replace(order, prompts=[order.prompts[at] for at in positions])
+                    own = stack.enter_context(ExitStack())
+                    sent[link] = own, own.enter_context(link.streams(part, waits))
+                for link, (own, streams) in sent.items():
+                    try:
+                        await streams[0].wait_opened()
+                    except OverloadedError:
+                        own.close()
+                        full.append(link)
+                        if all(each in full for each in self._live.values()):
+                            raise
+                        continue
+                    waiting_parts += streams[:1] if waits else []
+                    for at, stream in zip(parts[link], streams, strict=True):
+                        stream.on_first_choice_read = partial(_remember, link, stream, salt)
+                        placed[at] = stream
+                        del unplaced[at]
+            yield Accepted([placed[at] for at in sorted(placed)], partial(_start, waiting_parts))
 
-    def _choose(self, hashes: RequestHashes, full: list[Link]) -> Link:
+    def _spread(
+        self, prompts: dict[int, RequestHashes], choices: int, full: list[Link]
+    ) -> dict[Link, list[int]]:
         if self._is_closing:
             raise EngineError("the engine is closed")
-        numbers = {link: number for number, link in self._live.items() if link not in full}
-        if not numbers:
+        if all(link in full for link in self._live.values()):
             raise EngineError("no replica is running: try again once one has been replaced")
-        link = choose(list(numbers), hashes)
-        # Now, so that requests that arrive together with one prefix compute it once.
-        link.prefixes.remember(hashes.prompt)
-        self._live[numbers[link]] = self._live.pop(numbers[link])
-        return link
+        parts: dict[Link, list[int]] = {}
+        for position, hashes in prompts.items():
+            numbers = {link: number for number, link in self._live.items() if link not in full}
+            link = choose(list(numbers), hashes)
+            # Now, so that requests that arrive together with one prefix compute it once.
+            link.prefixes.remember(hashes.prompt)
+            link.load += choices  # Just for the choices that follow here.
+            self._live[numbers[link]] = self._live.pop(numbers[link])
+            parts.setdefault(link, []).append(position)
+        for link, positions in parts.items():
+            link.load -= choices * len(positions)
+        return parts
 
     async def _keep(self, number: int) -> None:
         """Follow one replica, and then each that Ray puts in its place."""
@@ -188,13 +205,9 @@ class ReplicatedEngine(Engine):
         link.fail_streams(f"replica {number} stopped while running this request: send it again")
 
 
-def _packed(prompt: Prompt, params: SamplingParams, window: int | None) -> bytes:
-    try:
-        return pickle.dumps((prompt, params, window))
-    except Exception as error:  # Nested too deeply, or not plain data.
-        if isinstance(prompt, Chat):
-            conversation_of(prompt)  # Its refusal names the field.
-        raise InvalidRequest("the request is nested too deeply, or is not plain data") from error
+def _start(parts: list[RemoteStream]) -> None:
+    for stream in parts:
+        stream.start_order()
 
 
 def _remember(link: Link, stream: RemoteStream, salt: str | None, output: list[int]) -> None:

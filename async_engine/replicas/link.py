@@ -2,13 +2,17 @@
 
 import asyncio
 import itertools
+import pickle
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 import anyio
 
-from headrace.errors import EngineError
+from headrace.chat.conversation import conversation_of
+from headrace.chat.prompt import Chat
+from headrace.errors import EngineError, InvalidRequest
+from headrace.interface import Order
 from headrace.replicas.messages import Command, Loaded, Open, Update, decode_update
 from headrace.replicas.routing import PrefixIndex
 from headrace.replicas.stream import RemoteStream
@@ -51,17 +55,18 @@ class Link:
         return EngineError("its engine closed")
 
     @contextmanager
-    def stream(self, request: bytes, choices: int) -> Iterator[RemoteStream]:
-        key = next(self._keys)
-        self._streams[key] = stream = RemoteStream(key, choices, self.send)
-        self.load += choices
-        self.send(Open(key, request))
+    def streams(self, order: Order, waits: bool) -> Iterator[list[RemoteStream]]:
+        keys = [next(self._keys) for _ in order.prompts]
+        self.send(Open(keys, _packed(order), waits))
+        streams = [RemoteStream(key, order.params, self.send) for key in keys]
+        self._streams.update(zip(keys, streams, strict=True))
+        self.load += order.sequences
         try:
-            yield stream
+            yield streams
         finally:
-            self.load -= choices
-            del self._streams[key]
-            stream.leave()
+            self.load -= order.sequences
+            for key in keys:
+                self._streams.pop(key).leave()
 
     def send(self, command: Command) -> None:
         self._commands.append(command)
@@ -96,3 +101,13 @@ class Link:
                 stream.fail(error)
         if update.failure:
             raise update.failure
+
+
+def _packed(order: Order) -> bytes:
+    try:
+        return pickle.dumps(order)
+    except Exception as error:  # Nested too deeply, or not plain data.
+        for prompt in order.prompts:
+            if isinstance(prompt, Chat):
+                conversation_of(prompt)  # Its refusal names the field.
+        raise InvalidRequest("the request is nested too deeply, or is not plain data") from error

@@ -8,9 +8,17 @@ from headrace.results import Delta, Stats
 
 
 class Open(Struct, frozen=True):
+    streams: list[int]
+    """One for each prompt."""
+    order: bytes
+    """Pickled alone, so that a bad one cannot spoil the others."""
+    waits: bool
+    """For a `Start`, because other replicas may yet refuse their parts of the order."""
+
+
+class Start(Struct, frozen=True):
     stream: int
-    request: bytes
-    """Prompt, params and window. Pickled alone, so that a bad one cannot spoil the others."""
+    """Any one of the order's."""
 
 
 class Credit(Struct, frozen=True):
@@ -32,7 +40,7 @@ class Abort(Struct, frozen=True):
 
 
 class Leave(Struct, frozen=True):
-    """Nobody will read any more."""
+    """Nobody will read any more of its order."""
 
     stream: int
 
@@ -41,7 +49,7 @@ class Stop(Struct, frozen=True):
     """Close the engine."""
 
 
-Command = Open | Credit | Read | Abort | Leave | Stop
+Command = Open | Start | Credit | Read | Abort | Leave | Stop
 
 
 class Loaded(Struct, frozen=True):
@@ -57,6 +65,7 @@ class StreamDelta(Struct, array_like=True, gc=False):
     delta: Delta
     cached_tokens: int
     reasoning_tokens: int
+    seconds_unseated: float | None
 
 
 class Update(Struct):

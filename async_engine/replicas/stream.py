@@ -3,22 +3,30 @@
 from collections.abc import Callable
 
 from headrace.interface import MAX_UNREAD_TOKENS
-from headrace.replicas.messages import Abort, Command, Credit, Leave, Read, StreamDelta
+from headrace.replicas.messages import Abort, Command, Credit, Leave, Read, Start, StreamDelta
 from headrace.requests.buffered_stream import BufferedStream
 from headrace.results import Delta, joined
+from headrace.sampler.params import SamplingParams
 
 
 class RemoteStream(BufferedStream):
-    def __init__(self, key: int, choices: int, send: Callable[[Command], None]) -> None:
-        super().__init__([], choices)
+    def __init__(self, key: int, params: SamplingParams, send: Callable[[Command], None]) -> None:
+        super().__init__([], params.n, params.prompt_logprobs is not None)
         self.on_first_choice_read: Callable[[list[int]], None] | None = None
         self._key = key
         self._send = send
         # Half the limit, so that a reader who keeps up never makes the replica wait.
-        self._report_every = MAX_UNREAD_TOKENS * choices // 2
+        self._report_every = MAX_UNREAD_TOKENS * params.n // 2
         self._unread: dict[int, list[StreamDelta]] = {}
         self._first_choice: list[int] = []
         self._unreported = self._cached = 0
+        self._unseated: dict[int, float | None] = {}
+
+    def start_order(self) -> None:
+        self._send(Start(self._key))
+
+    def seconds_unseated(self, index: int) -> float | None:
+        return self._unseated.get(index)
 
     def abort(self) -> None:
         """The last deltas come from the replica, which alone knows the text it held back."""
@@ -39,6 +47,7 @@ class RemoteStream(BufferedStream):
     def accept(self, arrival: StreamDelta) -> None:
         if self._generating:
             delta, self._cached = arrival.delta, arrival.cached_tokens
+            self._unseated[delta.index] = arrival.seconds_unseated
             self._unread.setdefault(delta.index, []).append(arrival)
             self._publish(delta.index, delta.finish_reason is not None)
 

@@ -6,12 +6,12 @@ import pickle
 import traceback
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import anyio
 
 from headrace.errors import EngineError, GenerationError, InvalidRequest, LoadError, OverloadedError
-from headrace.interface import MAX_UNREAD_TOKENS, Engine, Stream
+from headrace.interface import MAX_UNREAD_TOKENS, Engine, Stream, TimedStream
 from headrace.replicas.messages import (
     Abort,
     Command,
@@ -20,6 +20,7 @@ from headrace.replicas.messages import (
     Loaded,
     Open,
     Read,
+    Start,
     Stop,
     StreamDelta,
     Update,
@@ -34,7 +35,9 @@ _IDLE_STATS_SECONDS = 1.0
 
 @dataclass(slots=True)
 class _Relay:
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    scope: anyio.CancelScope
+    may_start: anyio.Event
+    """These two are its order's."""
     stream: Stream | None = None
     unread_tokens: int = 0
     is_aborted: bool = False
@@ -70,8 +73,9 @@ class Worker:
             if isinstance(command, Stop):
                 self._life.cancel()
             elif isinstance(command, Open):
-                self._relays[command.stream] = _Relay()
-                self._tasks.start_soon(self._relay, command)
+                scope, may_start = anyio.CancelScope(), anyio.Event()
+                self._relays |= {key: _Relay(scope, may_start) for key in command.streams}
+                self._tasks.start_soon(self._serve, command)
             elif relay := self._relays.get(command.stream):  # It may have ended meanwhile.
                 _steer(relay, command)
 
@@ -100,27 +104,43 @@ class Worker:
             if stats != reported or is_old:
                 self._outgoing().stats = reported = stats
 
-    async def _relay(self, command: Open) -> None:
-        key, relay = command.stream, self._relays[command.stream]
+    async def _serve(self, command: Open) -> None:
+        keys, first = command.streams, self._relays[command.streams[0]]
         try:
-            with relay.scope:
-                prompt, params, window = pickle.loads(command.request)
-                async with self._engine.stream(prompt, params, window=window) as stream:
-                    relay.stream = stream
-                    self._outgoing().opened[key] = stream.prompt_token_ids
-                    await self._forward(key, relay, stream, MAX_UNREAD_TOKENS * params.n)
+            with first.scope:
+                order = pickle.loads(command.order)
+                async with self._engine._accept(order) as (streams, start):
+                    for key, stream in zip(keys, streams, strict=True):
+                        self._relays[key].stream = stream
+                        self._outgoing().opened[key] = stream.prompt_token_ids
+                    if command.waits:
+                        await first.may_start.wait()
+                    start()
+                    async with anyio.create_task_group() as relays:
+                        for key, stream in zip(keys, streams, strict=True):
+                            relays.start_soon(self._relay, key, stream, order.params.n)
+        except Exception as error:
+            self._outgoing().errors |= dict.fromkeys(keys, _portable(error))
+        finally:
+            for key in keys:
+                del self._relays[key]
+
+    async def _relay(self, key: int, stream: TimedStream, choices: int) -> None:
+        try:
+            await self._forward(key, self._relays[key], stream, MAX_UNREAD_TOKENS * choices)
         except Exception as error:
             self._outgoing().errors[key] = _portable(error)
-        finally:
-            del self._relays[key]
 
-    async def _forward(self, key: int, relay: _Relay, stream: Stream, limit: int) -> None:
+    async def _forward(self, key: int, relay: _Relay, stream: TimedStream, limit: int) -> None:
         reasoning_before = 0
         async for delta in stream:
-            usage = stream.usage
+            usage, unseated = stream.usage, stream.seconds_unseated(delta.index)
             reasoning = usage.reasoning_tokens - reasoning_before
             reasoning_before = usage.reasoning_tokens
-            self._outgoing().deltas.append(StreamDelta(key, delta, usage.cached_tokens, reasoning))
+            if delta.index and delta.prompt_logprobs:
+                delta = replace(delta, prompt_logprobs=None)  # They cross once, with the first.
+            arrival = StreamDelta(key, delta, usage.cached_tokens, reasoning, unseated)
+            self._outgoing().deltas.append(arrival)
             relay.unread_tokens += len(delta.token_ids)
             # Not reading is what makes the engine pause the request.
             while relay.unread_tokens >= limit and not relay.is_aborted:
@@ -132,8 +152,10 @@ class Worker:
         return self._next
 
 
-def _steer(relay: _Relay, command: Credit | Read | Abort | Leave) -> None:
+def _steer(relay: _Relay, command: Start | Credit | Read | Abort | Leave) -> None:
     match command:
+        case Start():
+            relay.may_start.set()
         case Leave():
             relay.scope.cancel()
         case Read():

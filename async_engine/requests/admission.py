@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import sys
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
@@ -15,12 +15,13 @@ from headrace.chat.tokenizer import Tokenizer
 from headrace.chat.truncation import truncated
 from headrace.checks import check_token_ids, checked, json_text
 from headrace.errors import InvalidRequest
+from headrace.interface import Order
 from headrace.loading import LoadedModel
 from headrace.requests.choice import Choice
 from headrace.sampler.grammar import Grammar, source_of
 from headrace.sampler.params import SamplingParams
 from headrace.sampler.rows import NO_LOGPROBS
-from headrace.sampler.settings import settings_for_choices
+from headrace.sampler.settings import Settings, reseeded, settings_for_choices
 from headrace.scheduling.sequence import TokenSequence
 
 MAX_CHARACTERS_PER_TOKEN = 128
@@ -28,51 +29,89 @@ MAX_CHARACTERS_PER_TOKEN = 128
 MAX_RESERVED_TOKENS = 4096
 """Without `max_tokens`, truncation leaves the reply a quarter of the context, up to this."""
 
+_Window = Annotated[int, Meta(ge=1)] | None
 _keys = itertools.count()
 
 
-def admit(
-    model: LoadedModel, prompt: Prompt, params: SamplingParams, window: int | None = None
-) -> tuple[list[int], list[Choice]]:
-    """The prompt's token ids and the request's choices. Safe to call from any thread."""
+class Admitted(NamedTuple):
+    token_ids: list[int]
+    choices: list[Choice]
+
+
+class Admission:
+    """What an order's prompts share is made once. Any one thread at a time may use this."""
+
+    def __init__(self, model: LoadedModel, order: Order) -> None:
+        self._model = model
+        self._order = order
+        self._params: SamplingParams | None = None
+        self._settings: list[Settings] = []
+        self._grammar: Grammar | None = None
+
+    def admit(self, prompt: Prompt) -> Admitted:
+        model, order = self._model, self._order
+        params = self._params = self._params or _checked_params(model, order.params)
+        if chat := as_chat(prompt):
+            param = "messages"
+            token_ids, reply = _read_chat(model, chat, params)
+        else:
+            param, token_ids, reply = "prompt", _read_prompt(model, prompt), None
+        if not token_ids:
+            raise InvalidRequest(f"{param} is empty", param)
+        _check_embedded(model, param, token_ids)
+        max_tokens = _output_limit(model, param, len(token_ids), params)
+        all_settings, grammar = self._next_settings(params), self._grammar_for(params, reply)
+        allowance = checked("window", order.window, _Window) or sys.maxsize
+        tokens, choices = token_ids.copy(), []
+        for index, settings in enumerate(all_settings):
+            # The first choice scores the prompt for all of them.
+            scores_prompt = params.prompt_logprobs if index == 0 else None
+            sequence = TokenSequence(
+                next(_keys),
+                tokens,
+                max_tokens,
+                settings,
+                params.min_tokens,
+                NO_LOGPROBS if params.logprobs is None else params.logprobs,
+                NO_LOGPROBS if scores_prompt is None else scores_prompt,
+                params.cache_salt,
+                grammar.copy() if grammar else None,
+                allowance,
+                order.client,
+                params.priority,
+                shares_prompt=params.n > 1,
+            )
+            choices.append(Choice(index, sequence, params, model.tokenizer, reply))
+        # Here and once for all choices, as on the loop a long prompt's hashes would stall others.
+        (hashes := choices[0].sequence.hashes).complete()
+        for choice in choices:
+            choice.sequence.hashes = hashes
+        return Admitted(token_ids, choices)
+
+    def _next_settings(self, params: SamplingParams) -> list[Settings]:
+        model = self._model
+        if not self._settings:
+            self._settings = settings_for_choices(
+                params, model.defaults, model.eos_token_ids, model.vocab_size
+            )
+        elif params.seed is None:
+            self._settings = reseeded(self._settings)
+        return self._settings
+
+    def _grammar_for(self, params: SamplingParams, reply: ReplyShape | None) -> Grammar | None:
+        if reply:
+            return _grammar(self._model, params, reply)
+        self._grammar = self._grammar or _grammar(self._model, params, None)
+        return self._grammar
+
+
+def _checked_params(model: LoadedModel, params: SamplingParams) -> SamplingParams:
     if params.logit_bias is not None or params.json_schema is not None:
         # Checked again as a copy: the caller can still change a mapping that the original holds.
         params = dataclasses.replace(params)
     if params.stop and not model.tokenizer:
         raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
-    if chat := as_chat(prompt):
-        param = "messages"
-        token_ids, reply = _read_chat(model, chat, params)
-    else:
-        param, token_ids, reply = "prompt", _read_prompt(model, prompt), None
-    if not token_ids:
-        raise InvalidRequest(f"{param} is empty", param)
-    _check_embedded(model, param, token_ids)
-    max_tokens = _output_limit(model, param, len(token_ids), params)
-    all_settings = settings_for_choices(
-        params, model.defaults, model.eos_token_ids, model.vocab_size
-    )
-    grammar = _grammar(model, params, reply)
-    allowance = checked("window", window, Annotated[int, Meta(ge=1)] | None) or sys.maxsize
-    choices = []
-    for index, settings in enumerate(all_settings):
-        sequence = TokenSequence(
-            next(_keys),
-            token_ids.copy(),
-            max_tokens,
-            settings,
-            params.min_tokens,
-            NO_LOGPROBS if params.logprobs is None else params.logprobs,
-            NO_LOGPROBS if params.prompt_logprobs is None else params.prompt_logprobs,
-            params.cache_salt,
-            grammar.copy() if grammar else None,
-            allowance,
-        )
-        choices.append(Choice(index, sequence, params, model.tokenizer, reply))
-    # Here and once for all choices, since on the loop a long prompt's hashes would stall others.
-    for choice in choices:
-        choice.sequence.hashes.adopt(choices[0].sequence.hashes)
-    return token_ids, choices
+    return params
 
 
 def _check_embedded(model: LoadedModel, param: str, token_ids: list[int]) -> None:

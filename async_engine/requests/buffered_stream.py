@@ -1,25 +1,30 @@
 """The reader's side of a stream, which is the same wherever the tokens are made."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated
 
 from anyio.lowlevel import checkpoint
 from msgspec import Meta
 
 from headrace.checks import checked
-from headrace.interface import Stream
-from headrace.results import Delta, Usage
+from headrace.interface import TimedStream
+from headrace.results import Delta, Logprob, Usage
 from headrace.signals import Signal
 
 
-class BufferedStream(Stream):
+class BufferedStream(TimedStream):
     """A subclass keeps each choice's unread output, and calls `_publish` when there is more."""
 
-    def __init__(self, prompt_token_ids: list[int], choices: int) -> None:
+    def __init__(self, prompt_token_ids: list[int], choices: int, scores_prompt: bool) -> None:
         self.prompt_token_ids = prompt_token_ids
         # Dicts for their order: choices take turns, and end in the order of their indexes.
         self._generating = dict.fromkeys(range(choices))
         self._readable: dict[int, None] = {}
+        # The first choice brings the prompt's logprobs for all, so it must be read first.
+        self._withheld: dict[int, None] | None = {} if scores_prompt else None
+        self._unscored = set(range(choices)) if scores_prompt else None
+        self._prompt_logprobs: list[Logprob | None] = []
         self._arrived = Signal()
         self._error: Exception | None = None
         self._tokens_read = self._reasoning_tokens_read = 0
@@ -50,6 +55,8 @@ class BufferedStream(Stream):
         index = next(iter(self._readable))
         del self._readable[index]
         delta, reasoning_tokens = self._take(index)
+        if self._unscored and index in self._unscored:
+            delta = self._with_prompt_logprobs(delta, self._unscored)
         self._tokens_read += len(delta.token_ids)
         self._reasoning_tokens_read += reasoning_tokens
         return delta
@@ -57,8 +64,19 @@ class BufferedStream(Stream):
     def _publish(self, index: int, is_last: bool) -> None:
         if is_last:
             del self._generating[index]
-        self._readable[index] = None
+        if self._withheld is None:
+            self._readable[index] = None
+        elif index:
+            self._withheld[index] = None
+        else:
+            self._readable, self._withheld = {index: None, **self._withheld}, None
         self._arrived.send()
+
+    def _with_prompt_logprobs(self, first: Delta, unscored: set[int]) -> Delta:
+        records = first.prompt_logprobs or self._prompt_logprobs
+        unscored.remove(first.index)
+        self._prompt_logprobs = records if unscored else []
+        return replace(first, prompt_logprobs=records.copy())
 
     def _stop(self) -> None:
         """End the unfinished choices without a last delta."""

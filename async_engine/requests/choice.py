@@ -7,7 +7,7 @@ from headrace.chat.reply import ReplyShape
 from headrace.chat.tokenizer import Tokenizer
 from headrace.results import Delta, FinishReason, Logprob, Part
 from headrace.sampler.params import SamplingParams
-from headrace.sampler.rows import Scores
+from headrace.sampler.rows import NO_LOGPROBS, Scores
 from headrace.scheduling.sequence import TokenSequence
 from headrace.text.stream import TextStream
 
@@ -32,7 +32,7 @@ class Choice:
         self._unread_text: list[str] = []
         self._unread_logprobs: list[Logprob] | None = None if params.logprobs is None else []
         self._prompt_logprobs: list[Logprob | None] | None = (
-            None if params.prompt_logprobs is None else [None]
+            None if sequence.prompt_logprobs == NO_LOGPROBS else [None]
         )
         self._labeller = self._text = self._parser = None
         if tokenizer and params.detokenize:

@@ -1,5 +1,6 @@
 """The stream of a request that runs in this process."""
 
+import time
 from functools import partial
 
 from headrace.errors import GenerationError
@@ -8,6 +9,7 @@ from headrace.requests.buffered_stream import BufferedStream
 from headrace.requests.choice import Choice
 from headrace.requests.waker import Waker
 from headrace.results import Delta
+from headrace.sampler.rows import NO_LOGPROBS
 from headrace.scheduling.scheduler import Scheduler
 
 
@@ -15,13 +17,27 @@ class LocalStream(BufferedStream):
     def __init__(
         self, scheduler: Scheduler, waker: Waker, prompt_ids: list[int], choices: list[Choice]
     ) -> None:
-        super().__init__(prompt_ids, len(choices))
+        first = choices[0].sequence
+        super().__init__(prompt_ids, len(choices), first.prompt_logprobs != NO_LOGPROBS)
         self._scheduler = scheduler
         self._waker = waker
-        self._choices = choices
-        for choice in choices:
-            waker.receivers[choice.sequence] = partial(self._catch_up, choice)
-            scheduler.add(choice.sequence)
+        self._choices = dict(enumerate(choices))
+        """Each goes as it finishes, since a batch is open until its last one has."""
+        self._last_deltas: dict[int, tuple[Delta, int]] = {}
+        self._seated_at: dict[int, float | None] = {}
+        self._started_at = 0.0
+        self._cached = 0
+
+    def start(self) -> None:
+        self._started_at = time.monotonic()
+        for choice in self._unfinished():
+            self._waker.receivers[choice.sequence] = partial(self._catch_up, choice)
+            self._scheduler.add(choice.sequence)
+
+    def seconds_unseated(self, index: int) -> float | None:
+        choice = self._choices.get(index)
+        seated_at = choice.sequence.seated_at if choice else self._seated_at[index]
+        return None if seated_at is None else seated_at - self._started_at
 
     def abort(self) -> None:
         self._catch_up_with_all()
@@ -57,19 +73,25 @@ class LocalStream(BufferedStream):
 
     def _offer(self, choice: Choice) -> None:
         if choice.finish_reason:
-            self._remove(choice)
+            self._retire(choice)
         elif len(choice.unread_ids) >= MAX_UNREAD_TOKENS:
             self._scheduler.set_paused(choice.sequence, True)
         self._publish(choice.index, choice.finish_reason is not None)
 
+    def _retire(self, choice: Choice) -> None:
+        self._remove(choice)
+        self._cached = self._cached_tokens()
+        self._seated_at[choice.index] = choice.sequence.seated_at
+        self._last_deltas[choice.index] = _unread(self._choices.pop(choice.index))
+
     def _take(self, index: int) -> tuple[Delta, int]:
-        choice = self._choices[index]
+        if not (choice := self._choices.get(index)):
+            return self._last_deltas.pop(index)
         self._scheduler.set_paused(choice.sequence, False)
-        reasoning_tokens = choice.unread_reasoning_tokens
-        return choice.take_unread(), reasoning_tokens
+        return _unread(choice)
 
     def _cached_tokens(self) -> int:
-        return self._choices[0].sequence.cached_tokens
+        return first.sequence.cached_tokens if (first := self._choices.get(0)) else self._cached
 
     def _grant(self, tokens: int) -> None:
         for choice in self._unfinished():
@@ -81,11 +103,16 @@ class LocalStream(BufferedStream):
 
     def _remove(self, choice: Choice) -> None:
         """The one way out, finished or not."""
-        del self._waker.receivers[choice.sequence]
+        self._waker.receivers.pop(choice.sequence, None)
         self._scheduler.abort(choice.sequence.key)
 
     def _unfinished(self) -> list[Choice]:
         return [self._choices[index] for index in self._generating]
+
+
+def _unread(choice: Choice) -> tuple[Delta, int]:
+    reasoning_tokens = choice.unread_reasoning_tokens
+    return choice.take_unread(), reasoning_tokens
 
 
 def _generation_error(choice: Choice) -> GenerationError:

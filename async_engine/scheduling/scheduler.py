@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from headrace.cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for
 from headrace.sampler.rows import Samples
@@ -71,6 +71,12 @@ class Scheduler:
     @property
     def preemptions(self) -> int:
         return self._preemption.count
+
+    def seats_to_claim(self, priority: int) -> int:
+        """How many more sequences of this priority would have worse ones preempted for them."""
+        worse = sum(count for other, count in self._seating.priorities.items() if other > priority)
+        rivals = takewhile(lambda sequence: sequence.priority <= priority, self.waiting)
+        return worse - sum(1 for _ in islice(rivals, worse))
 
     def add(self, sequence: TokenSequence) -> None:
         """The sequence must fit in the pool alone."""

@@ -1,6 +1,5 @@
 """Who is on the device, and which of them a step has to look at."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -55,8 +54,7 @@ class Seating:
         seat = Seat(sequence, number, slot, blocks, len(prefix) * BLOCK_SIZE, len(prefix))
         self.waiting.note_seated(sequence)
         if not sequence.was_seated:
-            sequence.seniority, sequence.seated_at = number, time.monotonic()
-            sequence.cached_tokens = seat.planned
+            sequence.note_first_seat(number, seat.planned)
         sequence.refused_at = None
         self.priorities[sequence.priority] += 1
         self.running[sequence.key] = seat

@@ -1,6 +1,7 @@
 """One choice of one request, as the scheduler sees it."""
 
 import sys
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,6 +39,8 @@ class TokenSequence:
     """How many tokens it may generate before it must wait for more credit."""
     client: int = 0
     priority: int = 0
+    shares_prompt: bool = False
+    """Its tokens and hashes are those of its sibling choices too, until it is seated."""
 
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)
@@ -68,6 +71,12 @@ class TokenSequence:
         self.hashes = HashChain(self.tokens, self.cache_salt)
         self.drafter = Drafter(self.tokens)
         self.next_scored = self.prompt_length if self.prompt_logprobs == NO_LOGPROBS else 1
+
+    def note_first_seat(self, number: int, cached_tokens: int) -> None:
+        self.seniority, self.cached_tokens, self.seated_at = number, cached_tokens, time.monotonic()
+        if self.shares_prompt:
+            self.tokens, self.shares_prompt = self.tokens.copy(), False
+            self.hashes, self.drafter = self.hashes.over(self.tokens), Drafter(self.tokens)
 
     @property
     def was_seated(self) -> bool:

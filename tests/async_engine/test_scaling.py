@@ -1,24 +1,16 @@
 """Ten times the size costs about ten times the work, counted and not timed."""
 
-from collections import OrderedDict
-
 import pytest
 
 from headrace import SamplingParams
 from headrace.cache import hash_chain
 from headrace.chat.tokenizer import Tokenizer
 from headrace.loading import LoadedModel
-from headrace.requests.admission import admit
 from headrace.sampler.rows import Samples
 from headrace.scheduling.scheduler import Scheduler
+from tests.support.admission import admit
 from tests.support.fake_device import FakeDevice
 from tests.support.work import work_of
-
-
-class CountedQueue(OrderedDict):
-    def values(self):
-        """As a generator, so that even a copy of the whole queue counts."""
-        yield from super().values()
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +21,6 @@ def model(tiny_llama):
 
 def serve(model, requests):
     scheduler, choices = Scheduler(model.device.capacity), {}
-    scheduler.waiting = CountedQueue()
     for prompt, fields in requests:
         for choice in admit(model, prompt, SamplingParams(**{"max_tokens": 2} | fields))[1]:
             choices[choice.sequence.key] = choice

@@ -133,8 +133,7 @@ class Driver:
         assert (pool.held, pool.free + pool.cached) == (0, pool.total)
         assert sorted(self.scheduler.free_slots) == list(range(self.capacity.slots))
         line = self.scheduler.waiting
-        assert not (line or line.ready or line.ranked or line.resuming or line.by_client)
-        assert not line._shares
+        assert not any([line, line.ready, line.ranked, line.resuming, line.by_client, line._shares])
         if policy := self.scheduler.snapshots:
             assert policy.pool.free + policy.pool.cached == policy.pool.total
 

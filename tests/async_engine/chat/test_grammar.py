@@ -7,9 +7,9 @@ import pytest
 
 from headrace import AsyncEngine, Chat, InvalidRequest, SamplingParams
 from headrace.loading import LoadedModel
-from headrace.requests.admission import admit
 from headrace.sampler.grammar import GrammarCompiler
 from tests.support import SMOLLM
+from tests.support.admission import admit
 from tests.support.chats import (
     assistant,
     generated,

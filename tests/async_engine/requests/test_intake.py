@@ -128,13 +128,13 @@ async def test_callers_that_leave_free_their_places_and_start_no_more_threads(
         for _ in range(3):
             leavers = start(engine, 8)
             await until_still()
-            await until(lambda: len(tokenizing.calls) >= TOKENIZING_THREADS)
+            await until(lambda: len(tokenizing.calls) >= TOKENIZING_THREADS[0])
             for task in leavers:
                 task.cancel()
             assert await kinds_of(leavers) == ["CancelledError"] * 8
         tokenizing.set()
         await engine.generate("hello", SHORT)
-        assert len(tokenizing.calls) == TOKENIZING_THREADS + 1
+        assert len(tokenizing.calls) == TOKENIZING_THREADS[0] + 1
         await until_idle(engine)
 
 
@@ -170,7 +170,7 @@ async def test_only_a_few_plain_ids_are_prepared_on_the_loop(
         raise InvalidRequest(threading.current_thread().name)
 
     FakeDevice().install(monkeypatch)
-    monkeypatch.setattr("headrace.requests.intake.admit", refuse)
+    monkeypatch.setattr("headrace.requests.admission.Admission.admit", refuse)
     async with AsyncEngine(tiny_llama) as engine:
         with pytest.raises(InvalidRequest) as refusal:
             await engine.generate(prompt, SamplingParams(**fields))

@@ -15,9 +15,9 @@ from headrace.cache.block_pool import BLOCK_SIZE
 from headrace.chat.tokenizer import Tokenizer
 from headrace.loading import LoadedModel
 from headrace.pipeline import Pipeline
-from headrace.requests.admission import admit
 from headrace.requests.local_stream import LocalStream
 from headrace.sampler.rows import NO_LOGPROBS
+from tests.support.admission import admit
 from tests.support.fake_device import FAIL, TOKENS, FakeDevice, FakeGrammar, fake_masks, until_still
 
 BLOCKS = 4
@@ -150,6 +150,7 @@ class Interleavings(RuleBasedStateMachine):
         wanted = [_cut(ids, params.stop_token_ids, stop) for ids in alone]
         token_ids, choices = admit(self.model, prompt, params, window)
         stream = LocalStream(self.pipeline.scheduler, self.pipeline.waker, token_ids, choices)
+        stream.start()
         self.readers.append(Reader(stream, choices, wanted, window))
         if eager:
             self.read(0, once=False)
