@@ -1,9 +1,10 @@
 """Logprobs that a real model rarely produces."""
 
 import math
+from types import SimpleNamespace
 
 from headrace import Delta, Logprob
-from headrace.api.completions.text_renderer import ChoiceRenderer
+from headrace.api.completions.text_renderer import TextRenderer
 from headrace.api.completions.text_request import parse_text_request
 
 
@@ -14,7 +15,9 @@ def record(token_id, token_bytes, logprob, top=()):
 def rendered(*records):
     request = parse_text_request({"prompt": [1], "logprobs": 5}, max_choices=1)
     delta = Delta(0, "", [each.token_id for each in records], list(records))
-    return ChoiceRenderer(request, 0, [1], [1], None).render(delta).logprobs
+    renderer = TextRenderer(request, None, [SimpleNamespace(prompt_token_ids=[1])])
+    renderer.read_prompt(0, None)
+    return renderer.render(0, delta)[0].logprobs
 
 
 def test_pieces_of_characters_are_told_apart_by_their_bytes():

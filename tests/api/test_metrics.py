@@ -18,6 +18,7 @@ from tests.support.server import serving
 pytestmark = pytest.mark.anyio
 
 PROMPT = list(range(10, 50))
+PHASES = ("queue", "prefill", "decode")
 
 
 class Scrape:
@@ -90,6 +91,10 @@ async def test_tokens_and_cache_hits_add_up_over_http_and_the_websocket(serve):
     assert scrape["vllm:request_time_per_output_token_seconds_count"] == 4
     assert scrape["vllm:e2e_request_latency_seconds_count"] == 5
     assert scrape["vllm:request_prompt_tokens_sum"] == 3 * 40 + 2 + 1
+    assert scrape["vllm:request_max_num_generation_tokens_sum"] == 5 + 2 + 0 + 3
+    phases = [scrape[f"vllm:request_{each}_time_seconds_sum"] for each in PHASES]
+    assert min(phases) > 0
+    assert sum(phases) == pytest.approx(scrape["vllm:e2e_request_latency_seconds_sum"])
     lengths = scrape.by("le", "vllm:request_generation_tokens_bucket")
     assert [lengths[bound] for bound in ("1.0", "2.0", "5.0", "+Inf")] == [1, 2, 5, 5]
 
@@ -166,6 +171,10 @@ class Replay:
 
     def __init__(self, *timeline):
         self._timeline = list(timeline)
+        self.now = 100.25
+
+    def seconds_unseated(self, index):
+        return [0.25, 1.25, None][index]
 
     async def __anext__(self):
         if not self._timeline:
@@ -181,16 +190,20 @@ async def test_each_choice_is_timed_on_its_own(monkeypatch):
         (103, Delta(0, "", [5])),
         (110, Delta(0, "", [5, 5, 5], finish_reason="length")),
         (120, Delta(1, "", [], finish_reason="abort")),
+        (130, Delta(2, "", [], finish_reason="abort")),
     )
     monkeypatch.setattr("headrace.api.metrics.metered_stream.monotonic", lambda: replay.now)
     tally = Tally()
 
-    assert len([delta async for delta in MeteredStream(replay, 2, tally, started=100)]) == 5
+    assert len([delta async for delta in MeteredStream(replay, 3, tally, started=100)]) == 6
 
     gaps = tally.gaps
     assert {gaps.bounds[at]: n for at, n in enumerate(gaps.counts) if n} == {1: 1, 7.5: 1}
     assert (gaps.sum, tally.first_token.sum) == (1 + 7, 2 + 3)
-    assert (tally.mean_gaps.sum, tally.durations.sum) == (8 / 4, 10 + 20)
+    assert (tally.mean_gaps.sum, tally.durations.sum) == (8 / 4, 10 + 20 + 30)
+    assert tally.queue_times.sum == 0.5 + 1.5 + 30
+    assert (tally.prefill_times.sum, tally.decode_times.sum) == (1.5 + 1.5, 8 + 17)
+    assert (sum(tally.longest_outputs.counts), tally.longest_outputs.sum) == (1, 5)
 
 
 def test_the_idle_share_forgets_old_work_however_often_it_is_asked():

@@ -41,6 +41,21 @@ def test_one_engine_opens_under_asyncio_under_anyio_and_on_another_thread(tiny_l
 
 
 @pytest.mark.anyio
+async def test_of_two_tasks_that_enter_at_once_one_loads_and_one_is_told(tiny_llama, device):
+    engine = AsyncEngine(tiny_llama)
+    entries = engine.__aenter__(), engine.__aenter__()
+    first, second = await asyncio.gather(*entries, return_exceptions=True)
+    assert (first, type(second)) == (engine, EngineError)
+    assert "another task is opening" in str(second)
+    await engine.__aexit__()
+
+
+def test_an_engine_says_that_it_needs_asyncio(tiny_llama):
+    with pytest.raises(EngineError, match=r"needs asyncio.*trio"):
+        AsyncEngine(tiny_llama).__aenter__().send(None)  # As any other event loop would.
+
+
+@pytest.mark.anyio
 async def test_an_engine_is_usable_only_inside_its_block(tiny_llama, device):
     engine = AsyncEngine(tiny_llama)
     with pytest.raises(EngineError, match="not open"):

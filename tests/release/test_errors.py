@@ -58,7 +58,7 @@ async def with_a_full_queue(engine):
 
 
 async def with_a_bug(engine):
-    with patch.object(engine, "stream", side_effect=ZeroDivisionError):
+    with patch.object(engine, "_accept", side_effect=ZeroDivisionError):
         return await over_http(engine, json=SHORT)
 
 

@@ -31,6 +31,7 @@ SAMPLING = {
     "skip_special_tokens": True,
     "detokenize": True,
     "cache_salt": "salt",
+    "priority": -1,
     "stream": False,
     "unknown": 1,
 }

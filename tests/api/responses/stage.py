@@ -23,7 +23,7 @@ class Stage:
         self.chats, self.prompts = [], []
         """Each request as the engine was given it, and its token ids."""
         self._replies = deque()
-        self._stream, engine.stream = engine.stream, self._scripted_stream
+        self._accept, engine._accept = engine._accept, self._scripted_accept
 
     def say(self, *replies):
         """What the next requests generate, as text or ids. Unscripted ones say "Fine."."""
@@ -46,8 +46,9 @@ class Stage:
             yield sdk
 
     @asynccontextmanager
-    async def _scripted_stream(self, prompt, *args, **options):
-        async with self._stream(prompt, *args, **options) as stream:
+    async def _scripted_accept(self, order):
+        async with self._accept(order) as accepted:
+            [prompt], [stream] = order.prompts, accepted.streams
             reply = self._replies.popleft() if self._replies else "Fine."
             output = [*(self.ids(reply) if isinstance(reply, str) else reply)]
             key, model = tuple(stream.prompt_token_ids), self.device.model
@@ -55,7 +56,7 @@ class Stage:
             model.scripts = {key: [*output, self.tokenizer.eos_token_id], **older}
             self.chats.append(prompt)
             self.prompts.append(stream.prompt_token_ids)
-            yield stream
+            yield accepted
 
 
 async def send(socket, kind="create", **fields):

@@ -17,7 +17,7 @@ from headrace import (
     OverloadedError,
     SamplingParams,
 )
-from headrace.interface import MAX_UNREAD_TOKENS
+from headrace.interface import MAX_UNREAD_TOKENS, Order
 from headrace.replicas import engine as engine_module
 from headrace.replicas import worker
 from headrace.replicas.engine import ReplicatedEngine
@@ -99,6 +99,33 @@ async def test_a_full_replica_passes_a_request_on_until_all_are_full(replicated)
         assert [each.engine.stats().running for each in channels] == [1, 1]
         with pytest.raises(OverloadedError):
             await engine.generate(prompt, SHORT)
+
+
+async def test_a_batch_is_spread_and_gives_each_prompt_its_own_stream(replicated):
+    order = Order([[3 + n] * 4 for n in range(6)], SHORT)
+    async with replicated() as (engine, channels):
+        async with engine._accept(order) as (streams, start):
+            start()
+            made = [[t async for delta in each for t in delta.token_ids] for each in streams]
+            assert all(each.seconds_unseated(0) >= 0 for each in streams)
+        assert [each.engine.stats().computed_tokens for each in channels] == [3 * (4 + 19)] * 2
+        assert made == [(await engine.generate(each, SHORT)).token_ids for each in order.prompts]
+
+
+@pytest.mark.parametrize("refusal", [OverloadedError, InvalidRequest])
+async def test_no_replica_starts_a_batch_that_another_refuses(replicated, refusal):
+    last = [4] if refusal is OverloadedError else []
+    async with (
+        replicated(max_running=1, max_waiting=0) as (engine, channels),
+        AsyncExitStack() as stack,
+    ):
+        if refusal is OverloadedError:
+            await stack.enter_async_context(channels[1].engine.stream([5], ENDLESS))
+        with pytest.raises(refusal):
+            await stack.enter_async_context(engine._accept(Order([[3], last], SHORT)))
+        await until(lambda: not channels[0]._worker._relays)
+        assert channels[0].engine.stats().steps == 0
+        assert (await channels[0].engine.generate([3], SHORT)).finish_reason == "length"
 
 
 async def test_a_second_turn_finds_its_cache_on_the_busier_replica(replicated):
