@@ -24,6 +24,7 @@ from headrace.load_tests.suite.limits import limits
 from headrace.load_tests.suite.replicas import replicas
 from headrace.load_tests.suite.speculation import speculation
 from headrace.load_tests.suite.stutter import stutter
+from headrace.load_tests.suite.voice import voice
 from headrace.load_tests.suite.workloads import int8, workloads
 
 Part = Callable[[Bench], AsyncIterator[TableRow]]
@@ -35,6 +36,7 @@ _ORDER = (
     cuda_host,
     stutter,
     arrival,
+    voice,
     speculation,
     conversation,
     footprint,

@@ -15,6 +15,7 @@ from headrace.load_tests.suite import host
 from headrace.load_tests.suite.arrival import arrival
 from headrace.load_tests.suite.bench import Bench, ratio_row, run_exactly
 from headrace.load_tests.suite.stutter import stutter
+from headrace.load_tests.suite.voice import voice
 from headrace.load_tests.suite.workloads import Workload, workloads
 from headrace.load_tests.summary import LatencyLimits, summarize
 from headrace.load_tests.targets.remote import APIS, remote
@@ -85,6 +86,12 @@ async def test_arrival_times_a_prompt_that_needs_a_whole_step(bench):
     [row] = [row async for row in arrival(bench)]
     assert row.figure == "first token of a 250-token prompt beside 8 streams"
     assert int(row.measured.removesuffix(" ms")) >= 10
+
+
+async def test_voice_counts_the_steps_to_a_first_token_in_each_situation(bench):
+    rows = [row async for row in voice(bench)]
+    assert ["idle" in rows[0].figure, "better" in rows[1].figure, len(rows)] == [True, True, 3]
+    assert all(int(row.measured.split()[-1]) >= 1 for row in rows)
 
 
 async def test_stutter_finds_gaps_before_and_during_the_prompt(bench):
