@@ -130,6 +130,11 @@ async def test_curl_completes_a_prompt(reader, samples):
     assert json.loads(await reader.curl(*samples))["choices"][0]["text"] == " 4, 5,"
 
 
+@runs("fairness.md#fairness-and-priority")
+async def test_curl_asks_for_a_priority(reader, samples):
+    assert json.loads(await reader.curl(*samples))["choices"][0]["text"] == " 4, 5,"
+
+
 @runs("http.md#chat-completions")
 async def test_curl_streams_a_chat(reader, samples):
     choices = [chunk["choices"][0] for chunk in sse_chunks(await reader.curl(*samples))]
