@@ -1,6 +1,8 @@
 """The many spellings of structured output, as fields of `SamplingParams`."""
 
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
 
 import msgspec
 
@@ -80,8 +82,21 @@ def _formats_in(body: Json) -> Iterator[tuple[str, Json]]:
         value = (body.get(outer, {}) if outer else body).get(name)
         if field == "json_schema" and isinstance(value, str):
             value = _parse_schema(value, path)
+        elif field == "choice" and isinstance(value, list):
+            _share_labels(value)
         if value is not None and value is not False:
             yield path, {field: value}
+
+
+def _share_labels(labels: list[Any]) -> None:
+    """Each waiting request holds its body, and thousands may repeat the same long list."""
+    if set(map(type, labels)) == {str} and len(labels) + sum(map(len, labels)) <= MAX_SCHEMA_SIZE:
+        labels[:] = _first_seen(tuple(labels))
+
+
+@lru_cache(maxsize=4)
+def _first_seen(labels: tuple[str, ...]) -> tuple[str, ...]:
+    return labels
 
 
 def _parse_schema(text: str, param: str) -> object:
