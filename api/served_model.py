@@ -1,10 +1,10 @@
 """The engine as every route sees it."""
 
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
-from headrace import EngineError, Stats, Stream, Tokenizer
+from headrace import EngineError, Stats, Stream, Tokenizer, Usage
 from headrace.api.connections import current_connection
 from headrace.api.errors import ApiError
 from headrace.api.limits import Limits
@@ -13,7 +13,7 @@ from headrace.api.metrics.metered_stream import MeteredStream
 from headrace.api.metrics.tally import Tally
 from headrace.api.response_settings import ResponseSettings
 from headrace.api.wire import Json
-from headrace.interface import Accepted, Engine, Order, TimedStream
+from headrace.interface import Accepted, Engine, Order
 
 
 class ServedModel(Engine):
@@ -95,39 +95,32 @@ class ServedModel(Engine):
         self.open_streams += len(order.prompts)
         try:
             async with self._loaded()._accept(order) as (streams, start):
-                with ExitStack() as stack:
-                    metered = [
-                        stack.enter_context(self._watched(each, order, started, request_id))
-                        for each in streams
-                    ]
+                metered = [MeteredStream(s, order.params.n, self.tally, started) for s in streams]
+                connection = current_connection.get()
+                on_stall = connection.on_stall if connection else set()
+                on_stall.update(stream.fail for stream in streams)
+                try:
                     yield Accepted(metered, start)
+                finally:
+                    on_stall.difference_update(stream.fail for stream in streams)
+                    for stream in metered:
+                        stream.end("abort")
+                    _log_end(request_id, [stream.usage for stream in streams], started)
         finally:
             self.open_streams -= len(order.prompts)
-
-    @contextmanager
-    def _watched(
-        self, stream: TimedStream, order: Order, started: float, request_id: str
-    ) -> Iterator[MeteredStream]:
-        connection = current_connection.get()
-        on_stall = connection.on_stall if connection else set()
-        on_stall.add(stream.fail)
-        metered = MeteredStream(stream, order.params.n, self.tally, started)
-        try:
-            yield metered
-        finally:
-            metered.end("abort")
-            on_stall.discard(stream.fail)
-            usage = stream.usage
-            log.info(
-                "request ended",
-                id=request_id,
-                prompt_tokens=usage.prompt_tokens,
-                cached_tokens=usage.cached_tokens,
-                output_tokens=usage.completion_tokens,
-                seconds=round(time.monotonic() - started, 3),
-            )
 
     def _loaded(self) -> Engine:
         if self._engine is None:
             raise EngineError("the model is still loading")
         return self._engine
+
+
+def _log_end(request_id: str, usages: list[Usage], started: float) -> None:
+    log.info(
+        "request ended",
+        id=request_id,
+        prompt_tokens=sum(usage.prompt_tokens for usage in usages),
+        cached_tokens=sum(usage.cached_tokens for usage in usages),
+        output_tokens=sum(usage.completion_tokens for usage in usages),
+        seconds=round(time.monotonic() - started, 3),
+    )

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import anyio
 from aiohttp import web
+from anyio.lowlevel import checkpoint
 
 from headrace import Delta, Logprob, Stream
 from headrace.api.completions.request import CompletionRequest
@@ -18,6 +19,9 @@ from headrace.api.sse import EventStream
 from headrace.api.tasks import start_task
 from headrace.api.wire import Json
 from headrace.interface import Order
+
+_TASKS_PER_TURN = 64
+"""Starting a task for each of thousands of prompts at once would hold up other streams."""
 
 
 class ChoicePiece(Protocol):
@@ -151,6 +155,8 @@ class _Completion:
             async with anyio.create_task_group() as tasks:
                 for position, stream in enumerate(self._streams):
                     start_task(tasks, follow, stream, position)
+                    if position % _TASKS_PER_TURN == _TASKS_PER_TURN - 1:
+                        await checkpoint()
             if failures:
                 raise failures[0]
         finally:
