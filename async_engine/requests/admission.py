@@ -157,13 +157,12 @@ def _read_chat(
         if reserved is None:
             reserved = max(params.min_tokens, min(model.context_length // 4, MAX_RESERVED_TOKENS))
         room = model.context_length - reserved
-        conversation = truncated(
-            conversation,
-            lambda shorter: (
-                _characters(shorter) <= room * MAX_CHARACTERS_PER_TOKEN
-                and len(tokenizer.encode_conversation(shorter)[0]) <= room
-            ),
-        )
+
+        def tokens_of(shorter: Conversation) -> int:
+            at_least = -(-_characters(shorter) // MAX_CHARACTERS_PER_TOKEN)
+            return at_least if at_least > room else len(tokenizer.encode_conversation(shorter)[0])
+
+        conversation = truncated(conversation, tokens_of, room)
     _check_length(model, "messages", _characters(conversation))
     token_ids, thought = tokenizer.encode_conversation(conversation)
     formatted = params.format_field is not None
