@@ -16,6 +16,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection
 from functools import partial
+from weakref import WeakValueDictionary
 
 import psutil
 
@@ -23,8 +24,6 @@ from headrace.checks import json_text
 from headrace.errors import InvalidRequest
 from headrace.sampler.fork_server import ForkServer, ServerLost, serve
 from headrace.sampler.grammar import Grammar, GrammarCompiler, GrammarSource, GrammarTooCostly
-
-__all__ = ["GrammarTooCostly", "GuardedCompiler"]
 
 _MAX_MEMORY_BYTES = 1 << 30
 # Less than any thread that compiles or masks has, so what passes here has room to spare there.
@@ -53,6 +52,7 @@ class GuardedCompiler(GrammarCompiler):
         self._helper = ForkServer(__name__, settings)
         self._lock = threading.Lock()
         self._verdicts: OrderedDict[bytes, bool] = OrderedDict()
+        self._turns: WeakValueDictionary[bytes, threading.Lock] = WeakValueDictionary()
 
     def compile(self, param: str, whole: GrammarSource, *parts: GrammarSource) -> Grammar:
         text = json_text(param, [whole, *parts])
@@ -71,12 +71,15 @@ class GuardedCompiler(GrammarCompiler):
 
     def _is_affordable(self, param: str, text: str) -> bool:
         digest = hashlib.blake2b(text.encode()).digest()
-        if (verdict := self._verdicts.get(digest)) is None:
-            verdict = self._try(param, text)
-            with self._lock:
-                self._verdicts[digest] = verdict
-                if len(self._verdicts) > _REMEMBERED:
-                    self._verdicts.popitem(last=False)
+        with self._lock:
+            turn = self._turns.setdefault(digest, threading.Lock())
+        with turn:  # Requests that come at once wait for the first one's trial.
+            if (verdict := self._verdicts.get(digest)) is None:
+                verdict = self._try(param, text)
+                with self._lock:
+                    self._verdicts[digest] = verdict
+                    if len(self._verdicts) > _REMEMBERED:
+                        self._verdicts.popitem(last=False)
         return verdict
 
     def _try(self, param: str, text: str) -> bool:

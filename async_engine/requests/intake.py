@@ -9,7 +9,7 @@ from headrace.interface import Order
 from headrace.loading import LoadedModel
 from headrace.requests.admission import Admission, Admitted
 from headrace.requests.fair_threads import SIZE_LIMITS, FairThreads, size_of
-from headrace.sampler.grammar_trial import GrammarTooCostly
+from headrace.sampler.grammar import GrammarTooCostly
 
 # For short, middling and long prompts. More would only take cores from the device.
 TOKENIZING_THREADS = (4, 4, 2)

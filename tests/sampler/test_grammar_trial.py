@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -98,6 +99,14 @@ def test_attempts_end_and_the_failure_is_not_remembered(compiler, sabotage, vict
         attempt(compiler, regex=victim)
     assert len(hit) == 3
     assert attempt(compiler, regex=victim)
+
+
+def test_requests_that_come_at_once_share_one_trial(compiler, monkeypatch):
+    runs, run = [], fork_server.ForkServer.run
+    monkeypatch.setattr(fork_server.ForkServer, "run", lambda *a: runs.append(a) or run(*a))
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(lambda _: attempt(compiler, regex="at once"), range(8)))
+    assert len(runs) == 1
 
 
 def test_a_slow_process_is_not_taken_for_a_hung_one(monkeypatch):

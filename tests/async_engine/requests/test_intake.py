@@ -212,7 +212,10 @@ async def test_a_costly_grammar_is_refused_and_never_compiled_here(tiny_llama, m
 
 async def test_ten_costly_grammars_hold_nobody_up_and_end_with_the_engine(tiny_llama, suspend):
     async with AsyncEngine(tiny_llama, device="cpu", threads=1, grammar_seconds=100) as engine:
-        costly = start(engine, 10, params=SamplingParams(json_schema=SLOW_SCHEMA))
+        costly = []
+        for title in "0123456789":
+            schema = SLOW_SCHEMA | {"title": title}
+            costly += start(engine, 1, params=SamplingParams(json_schema=schema))
         await until(lambda: len(trial_processes()) == 11)
         processes = trial_processes()
         # Or they might end by themselves, before the others are served or in place of a kill.
