@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ import anyio
 from headrace.backends.choose import open_device
 from headrace.backends.device import Device
 from headrace.cache.block_pool import BLOCK_SIZE
-from headrace.chat.tokenizer import Tokenizer
+from headrace.chat.tokenizer import Tokenizer, shared
 from headrace.errors import LoadError
 from headrace.model.checkpoint import Checkpoint, TensorSource
 from headrace.model.config import describe, read_config
@@ -31,12 +32,13 @@ from headrace.options import EngineOptions
 from headrace.results import Progress
 from headrace.sampler.grammar_trial import GuardedCompiler
 from headrace.sampler.params import SamplingParams
+from headrace.text.heap import trim_heap
 
 # Many models take one of these names and add a setting of their own, which transformers ignores.
 _BORROWED_NAMES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LoadedModel:
     device: Device
     tokenizer: Tokenizer | None
@@ -47,10 +49,12 @@ class LoadedModel:
     grammars: GuardedCompiler | None = None
 
     def close(self) -> None:
-        """This blocks, and on a stuck device for ever."""
+        """Frees all but the tokenizer. This blocks, and on a stuck device for ever."""
         if self.grammars:
             self.grammars.close()
+            self.grammars = None
         self.device.close()
+        trim_heap()
 
     @property
     def context_length(self) -> int:
@@ -83,8 +87,20 @@ async def load(
         if on_progress:
             on_progress(progress)
 
+    def load_and_tidy() -> LoadedModel:
+        try:
+            model = _load(name, options, report)
+            if abandoned.is_set():
+                model.close()
+            return model
+        except BaseException as error:
+            _forget_locals(error)
+            raise
+        finally:
+            trim_heap()
+
     try:
-        return await anyio.to_thread.run_sync(_load, name, options, report, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(load_and_tidy, abandon_on_cancel=True)
     except (MemoryError, OSError) as error:
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise
@@ -92,6 +108,13 @@ async def load(
         raise LoadError(f"memory ran out while {name} was loading: {advice}") from error
     finally:
         abandoned.set()
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """Or the error's traceback would keep alive whatever had been loaded."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _load(name: str, options: EngineOptions, report: Callable[[Progress], None]) -> LoadedModel:
@@ -156,7 +179,7 @@ def _open(
             device, None, config.vocab_size, config.max_positions, SamplingParams(), frozenset()
         )
     defaults, eos_token_ids = files.generation_config()
-    tokenizer = Tokenizer.load(tokenizer_folder) if tokenizer_folder else files.tokenizer()
+    tokenizer = shared(Tokenizer.load(tokenizer_folder) if tokenizer_folder else files.tokenizer())
     if tokenizer.eos_token_id is not None:
         eos_token_ids |= {tokenizer.eos_token_id}
     # Outputs past the tokenizer's size only pad the matrix, and are never drawn.

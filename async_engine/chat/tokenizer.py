@@ -1,5 +1,7 @@
 """A model's tokenizer together with its chat template."""
 
+import hashlib
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -23,8 +25,10 @@ class Tokenizer(TextCodec):
         special_texts = [text for text, i in self.added_ids.items() if i in self.special_ids]
         self._template = ChatTemplate(source, special_texts)
         control_ids = {*self.special_ids, *self._template.tags.values()}
-        self._chat_encoder = ChatEncoder(source.backend_tokenizer, control_ids)
-        self._chainer = Chainer(self, self.encode_chat)
+        self._chat_encoder = ChatEncoder(source.backend_tokenizer, self._locality, control_ids)
+        # Weakly, as a cycle would keep a dropped tokenizer until a full garbage collection.
+        this = weakref.proxy(self)
+        self._chainer = Chainer(this, lambda messages: this.encode_chat(messages))
         self.call_format = self._template.call_format
         self.thinks = self._template.thinks
 
@@ -49,3 +53,15 @@ class Tokenizer(TextCodec):
             check_token_ids("earlier_token_ids", earlier, self.size)
             token_ids = self._chainer.chain(earlier, token_ids)
         return token_ids, thought_after(conversation, rendered)
+
+
+_in_use: weakref.WeakValueDictionary[bytes, Tokenizer] = weakref.WeakValueDictionary()
+
+
+def shared(tokenizer: Tokenizer) -> Tokenizer:
+    """An equal one that is in use, if any. A closed engine keeps its own, at tens of megabytes."""
+    source = tokenizer._source
+    settings = type(source), source.chat_template, source.special_tokens_map
+    digest = hashlib.blake2b(repr(settings).encode())
+    digest.update(tokenizer.to_json().encode())
+    return _in_use.setdefault(digest.digest(), tokenizer)

@@ -1,14 +1,20 @@
 """Text to token ids and back."""
 
+import codecs
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from headrace.checks import check_unicode
+from headrace.text.locality import locality_of
 from headrace.text.spelling import spelling_of
+from headrace.text.windows import Windows, is_long, turn_for
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
+
+_TOKENS_PER_PIECE = 2**12
 
 
 class TextCodec:
@@ -31,8 +37,11 @@ class TextCodec:
         self._bytes = {token_id: text.encode() for token_id, text in special.items()}
         bos = source.bos_token_id
         self._double_bos = [bos, bos] if backend.encode("").ids[:1] == [bos] else None
+        vocabulary = backend.get_vocab()
+        self._locality = locality_of(backend, vocabulary)
+        self._windows = Windows(backend, self._locality)
 
-        self.size: int = max(backend.get_vocab().values()) + 1
+        self.size: int = max(vocabulary.values()) + 1
         self.eos_token_id: int | None = source.eos_token_id
         self.special_ids = frozenset(special)
         self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
@@ -50,11 +59,24 @@ class TextCodec:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt: special tokens are read as such, and BOS is added if it is due."""
         check_unicode("prompt", text)
-        # Only the batch calls release the GIL.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
-        is_doubled = add_special_tokens and token_ids[:2] == self._double_bos
-        return token_ids[1:] if is_doubled else token_ids
+        if self._locality and is_long(text):
+            token_ids = self._windows.ids(text)
+            if add_special_tokens:
+                self._add_special_tokens(token_ids)
+        else:
+            encode = self._backend.encode_batch_fast  # Only the batch calls release the GIL.
+            with turn_for(text):
+                token_ids = encode([text], add_special_tokens=add_special_tokens)[0].ids
+        if add_special_tokens and token_ids[:2] == self._double_bos:
+            del token_ids[0]
+        return token_ids
+
+    def _add_special_tokens(self, token_ids: list[int]) -> None:
+        """Those that the tokenizer puts around any text."""
+        sample = self._backend.encode("a")
+        own = [index for index, source in enumerate(sample.sequence_ids) if source is not None]
+        token_ids[:0] = sample.ids[: own[0]]
+        token_ids += sample.ids[own[-1] + 1 :]
 
     def encode_fragment(self, text: str) -> list[int]:
         """The rest of a word: no space is put before it, and no special token is made of it."""
@@ -87,7 +109,17 @@ class TextCodec:
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The UTF-8 decoding of the tokens' bytes, less the space SentencePiece puts first."""
+        return "".join(self.decode_in_pieces(token_ids, skip_special_tokens))
+
+    def decode_in_pieces(
+        self, token_ids: Iterable[int], skip_special_tokens: bool
+    ) -> Iterator[str]:
+        """Short texts that `decode` would join."""
         hidden = self.special_ids if skip_special_tokens else frozenset()
-        data = b"".join(self.token_bytes(i) for i in token_ids if i not in hidden)
-        text = data.decode(errors="replace")
-        return text.removeprefix(" ") if self.drops_first_space else text
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        unread, unwanted = iter(token_ids), " " if self.drops_first_space else ""
+        while some := list(islice(unread, _TOKENS_PER_PIECE)):
+            if text := decoder.decode(self.joined_bytes([i for i in some if i not in hidden])):
+                yield text.removeprefix(unwanted)
+                unwanted = ""
+        yield decoder.decode(b"", final=True)

@@ -23,6 +23,10 @@ class ByteLevel:
 
     drops_first_space = False
 
+    @staticmethod
+    def character_of(byte: int) -> str:
+        return _CHARACTER_OF[byte]
+
     def to_bytes(self, token: str) -> bytes:
         try:
             return bytes(_BYTE_OF[character] for character in token)
