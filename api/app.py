@@ -11,6 +11,8 @@ from aiohttp import web
 
 from headrace.api import limits
 from headrace.api.access import Access, is_loopback
+from headrace.api.bodies import BODY_BUDGET
+from headrace.api.body_budget import BodyBudget
 from headrace.api.completions.routes import completion_routes
 from headrace.api.connections import LIVE_PATH, LIVE_REPLY, Connection, Connections
 from headrace.api.gate import add_gate
@@ -35,6 +37,7 @@ def build_app(served: ServedModel, access: Access, *, on_loopback: bool) -> web.
         tokenizing.shutdown(wait=False, cancel_futures=True)
 
     app = web.Application()
+    app[BODY_BUDGET] = BodyBudget(served.limits.max_total_body_bytes)
     add_gate(app, access, on_loopback=on_loopback)
     app.on_shutdown.append(announce_stop)
     app.on_cleanup.append(end_threads)

@@ -1,41 +1,61 @@
 """Reads what a client sends, within the limits on its size, shape and time."""
 
+import asyncio
 import zlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 import anyio
 from aiohttp import web
 from anyio.lowlevel import checkpoint
 
+from headrace.api.body_budget import Account, BodyBudget, Claim
 from headrace.api.errors import ApiError
 from headrace.api.json_shape import check_shape
 from headrace.api.limits import Limits
-from headrace.api.wire import Json, parse_body
+from headrace.api.wire import parse_body
+
+BODY_BUDGET = web.AppKey("body_budget", BodyBudget)
 
 _INFLATED_TURN_BYTES = 2**18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
-async def read_body(request: web.Request, limits: Limits, max_bytes: int | None = None) -> Json:
+class Body(dict[str, Any]):
+    """A request's fields. They count against the budget for as long as anything keeps them."""
+
+    claim: Claim
+
+
+async def read_body(request: web.Request, limits: Limits, max_bytes: int | None = None) -> Body:
     """`max_bytes` is a route's own, lower limit."""
     max_bytes = min(limits.max_body_bytes, max_bytes or limits.max_body_bytes)
     _check_size(request.content_length or 0, max_bytes)
+    # A body that cannot fit is refused at once, but a slow one holds only what has arrived.
+    claim = Claim(Account(request.app[BODY_BUDGET]), request.content_length or 0)
+    claim.resize(0)
     data = bytearray()
     with anyio.move_on_after(limits.body_seconds) as deadline:
         async for piece in _decoded(request):
             data += piece
             _check_size(len(data), max_bytes)
+            claim.resize(len(data))
     if deadline.cancelled_caught:
         message = f"the body did not arrive within {limits.body_seconds:g} seconds"
         raise ApiError(408, message, code="request_timeout")
-    await check_shape(data, limits)
-    return parse_body(data)
+    claim.resize(await check_shape(data, limits))
+    body = Body(parse_body(data))
+    body.claim = claim
+    # A route may keep the fields and drop the body. aiohttp gives each request a task of its own.
+    if task := asyncio.current_task():
+        task.add_done_callback(lambda _: claim)
+    return body
 
 
-async def read_message(data: str | bytes, limits: Limits) -> Json:
-    encoded = data.encode() if isinstance(data, str) else data
-    await check_shape(encoded, limits)
-    return parse_body(encoded)
+async def read_message(data: bytes, limits: Limits) -> tuple[Body, int]:
+    """Also the size to claim for it, if it is to be kept."""
+    size = await check_shape(data, limits)
+    return Body(parse_body(data)), size
 
 
 def _check_size(size: int, max_bytes: int) -> None:

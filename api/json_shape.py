@@ -16,14 +16,20 @@ from headrace.checks import too_deep
 TURN_BYTES = 2**16
 _CONTAINER_WEIGHT = 8
 """An object, an array or a key costs about as much to build as this many numbers."""
+_VALUE_BYTES = 48
+"""A number, and its places in the lists that it is copied to."""
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-async def check_shape(data: bytes | bytearray, limits: Limits) -> None:
-    """Whatever is not JSON is left for the parser to refuse."""
+async def check_shape(data: bytes | bytearray, limits: Limits) -> int:
+    """Returns about how many bytes it takes once parsed.
+
+    Whatever is not JSON is left for the parser to refuse.
+    """
     depth = values = in_string = 0
+    is_ascii = True
     escape = b""
     for start in range(0, len(data), TURN_BYTES):
         if start:
@@ -31,6 +37,7 @@ async def check_shape(data: bytes | bytearray, limits: Limits) -> None:
         text = escape + data[start : start + TURN_BYTES]
         if b"\\" in text:
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        is_ascii = is_ascii and text.isascii() and b"\\u" not in text
         escape = b"\\" if text.endswith(b"\\") else b""
         pieces = text.translate(None, _NOT_STRUCTURE).split(b'"')
         marks = b"".join(pieces[in_string::2])
@@ -48,4 +55,6 @@ async def check_shape(data: bytes | bytearray, limits: Limits) -> None:
             )
             raise ApiError(413, message, code="request_too_large")
         if depth < 0:
-            return
+            break
+    # One wide character makes Python store a whole string in four bytes for each.
+    return len(data) * (1 if is_ascii else 4) + values * _VALUE_BYTES

@@ -34,6 +34,8 @@ class Limits:
     # A million token ids take about 7 MiB.
     max_body_bytes: Positive = 32 * 2**20
     """Largest body, decompressed, or websocket message."""
+    max_total_body_bytes: Positive = 2**30
+    """Memory for all bodies and websocket messages together, as sent and as parsed."""
     # Python's own recursion limit lies not far above the highest.
     max_json_depth: Annotated[int, Meta(ge=1, le=256)] = MAX_DEPTH + _WRAPPING_DEPTH
     """Nesting of a request."""

@@ -1,12 +1,17 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
 
 import asyncio
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
+from anyio.lowlevel import checkpoint
 
 from headrace import InvalidRequest, Tokenizer
 from headrace.api.bodies import read_body
@@ -14,11 +19,21 @@ from headrace.api.chat_fields import parse_chat
 from headrace.api.errors import ApiError
 from headrace.api.logprobs import spelled
 from headrace.api.served_model import ServedModel
-from headrace.api.wire import Json, convert, json_response
+from headrace.api.wire import Json, convert, encode, json_response
 from headrace.checks import check_token_ids
 
 MAX_BODY_BYTES = 8 * 2**20
 """Tokenizing cannot be interrupted, and this much takes seconds."""
+
+_TOKENS_PER_TURN = 2**11
+_TOKEN_BYTES = 8
+"""A place in a list. A long text's equal ids are one object."""
+
+
+class _Reply(NamedTuple):
+    pieces: Iterable[bytes]
+    """Of JSON."""
+    tokens: int
 
 
 class _Tokenize(msgspec.Struct):
@@ -44,14 +59,26 @@ def tokenizer_routes(served: ServedModel, workers: Executor) -> list[web.RouteDe
 
 
 async def _answer(
-    served: ServedModel, workers: Executor, work: Callable[[Json], Json], request: web.Request
-) -> web.Response:
+    served: ServedModel, workers: Executor, work: Callable[[Json], _Reply], request: web.Request
+) -> web.StreamResponse:
     body = await read_body(request, served.limits, MAX_BODY_BYTES)
-    loop = asyncio.get_running_loop()
-    return json_response(await loop.run_in_executor(workers, work, body))
+    reply = await asyncio.get_running_loop().run_in_executor(workers, work, body)
+    if reply.tokens <= _TOKENS_PER_TURN:
+        return web.Response(body=b"".join(reply.pieces), content_type="application/json")
+    # The text of a long reply is many times the size of its ids, so it is made as it is read.
+    body.clear()
+    body.claim.resize(reply.tokens * _TOKEN_BYTES)
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    # A write may notice a disconnect just before aiohttp cancels the handler.
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        for piece in reply.pieces:
+            await response.write(piece)
+            await checkpoint()
+    return response
 
 
-def _tokenize(served: ServedModel, body: Json) -> Json:
+def _tokenize(served: ServedModel, body: Json) -> _Reply:
     fields = convert(body, _Tokenize)
     served.check_name(fields.model)
     tokenizer = _tokenizer(served)
@@ -61,23 +88,43 @@ def _tokenize(served: ServedModel, body: Json) -> Json:
         token_ids = tokenizer.encode_chat(parse_chat(body))
     else:
         token_ids = tokenizer.encode(fields.prompt, fields.add_special_tokens)
-    labels = None
-    if fields.return_token_strs:
-        labels = [spelled(tokenizer.token_bytes(token_id)) for token_id in token_ids]
-    return {
-        "count": len(token_ids),
-        "max_model_len": served.context_length,
-        "tokens": token_ids,
-        "token_strs": labels,
-    }
+    pieces = _tokens_json(tokenizer, token_ids, served.context_length, fields.return_token_strs)
+    return _Reply(pieces, len(token_ids))
 
 
-def _detokenize(served: ServedModel, body: Json) -> Json:
+def _tokens_json(
+    tokenizer: Tokenizer, token_ids: list[int], context_length: int, with_labels: bool
+) -> Iterator[bytes]:
+    yield b'{"count":%d,"max_model_len":%d,"tokens":' % (len(token_ids), context_length)
+    yield from _list_json(token_ids, int)
+    yield b',"token_strs":'
+    if with_labels:
+        yield from _list_json(token_ids, lambda token_id: spelled(tokenizer.token_bytes(token_id)))
+    else:
+        yield b"null"
+    yield b"}"
+
+
+def _list_json(token_ids: list[int], item_of: Callable[[int], object]) -> Iterator[bytes]:
+    yield b"["
+    for start in range(0, len(token_ids), _TOKENS_PER_TURN):
+        items = list(map(item_of, token_ids[start : start + _TOKENS_PER_TURN]))
+        yield (b"," if start else b"") + encode(items)[1:-1]
+    yield b"]"
+
+
+def _detokenize(served: ServedModel, body: Json) -> _Reply:
     fields = convert(body, _Detokenize)
     served.check_name(fields.model)
-    tokenizer = _tokenizer(served)
-    check_token_ids("tokens", fields.tokens, tokenizer.size)
-    return {"prompt": tokenizer.decode(fields.tokens, fields.skip_special_tokens)}
+    tokenizer, token_ids = _tokenizer(served), fields.tokens
+    check_token_ids("tokens", token_ids, tokenizer.size)
+    if len(token_ids) <= _TOKENS_PER_TURN:
+        text = tokenizer.decode(token_ids, fields.skip_special_tokens)
+        return _Reply([encode({"prompt": text})], len(token_ids))
+    # As plain numbers, which take a tenth of the room of the parsed ones.
+    texts = tokenizer.decode_in_pieces(array("I", token_ids), fields.skip_special_tokens)
+    pieces = chain([b'{"prompt":"'], (encode(text)[1:-1] for text in texts), [b'"}'])
+    return _Reply(pieces, len(token_ids))
 
 
 async def _info(served: ServedModel, _: web.Request) -> web.Response:

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Meta
 
 from headrace import InvalidRequest
-from headrace.api.bodies import read_message
+from headrace.api.bodies import Body, read_message
+from headrace.api.body_budget import Account, Claim
 from headrace.api.errors import ApiError
 from headrace.api.response_settings import Supersede
 from headrace.api.responses.events import Send, follow
@@ -20,6 +21,8 @@ from headrace.api.responses.store import Scope
 from headrace.api.wire import Json, convert
 
 _STREAM_ID = re.compile(r"[A-Za-z0-9_.-]{1,256}")
+_KEPT = ("response.create", "response.resume", "response.steer")
+"""The other messages are over at once, so a full server still takes them."""
 
 _Event = TypeVar("_Event", bound=msgspec.Struct)
 
@@ -52,33 +55,40 @@ class _Steer(msgspec.Struct):
 
 
 class ClientEvents:
-    def __init__(self, service: Service, scope: Scope, lanes: Lanes) -> None:
+    def __init__(self, service: Service, scope: Scope, lanes: Lanes, account: Account) -> None:
         self._service = service
         self._store = service.store
         self._scope = scope
         self._lanes = lanes
+        self._account = account
 
-    async def handle(self, data: str | bytes) -> None:
+    async def handle(self, data: bytes) -> None:
         lane = None
         try:
-            body = await read_message(data, self._service.limits)
+            body, size = await read_message(data, self._service.limits)
             lane = _lane_of(body)
-            match body.get("type"):
-                case "response.create":
-                    self._create(lane, body, len(data))
-                case "response.cancel":
-                    self._cancel(lane, _read(body, _Cancel))
-                case "response.credit":
-                    self._credit(_read(body, _Credit))
-                case "response.resume":
-                    self._resume(lane, _read(body, _Resume), len(data))
-                case "response.steer":
-                    await self._refuse_steering(_read(body, _Steer))
-                case _:
-                    message = "type must be response.create, .cancel, .credit, .resume or .steer"
-                    raise InvalidRequest(message, "type")
+            if body.get("type") in _KEPT:
+                body.claim = Claim(self._account, size)
+            await self._act(lane, body, len(data))
         except Exception as refusal:
+            body = Body()  # The client may take long to read this, and nothing is claimed.
             await self._lanes.send_error(lane, refusal)
+
+    async def _act(self, lane: Lane, body: Body, size: int) -> None:
+        match body.get("type"):
+            case "response.create":
+                self._create(lane, body, size)
+            case "response.cancel":
+                self._cancel(lane, _read(body, _Cancel))
+            case "response.credit":
+                self._credit(_read(body, _Credit))
+            case "response.resume":
+                self._resume(lane, body, size)
+            case "response.steer":
+                await self._refuse_steering(_read(body, _Steer))
+            case _:
+                message = "type must be response.create, .cancel, .credit, .resume or .steer"
+                raise InvalidRequest(message, "type")
 
     def _create(self, lane: Lane, body: Json, size: int) -> None:
         event = _read(body, _Create)
@@ -103,13 +113,15 @@ class ClientEvents:
         if control := self._control(event.response_id):
             control.credit(event.tokens)
 
-    def _resume(self, lane: Lane, event: _Resume, size: int) -> None:
+    def _resume(self, lane: Lane, body: Body, size: int) -> None:
+        event = _read(body, _Resume)
+
         async def resume(send: Send) -> None:
             response = self._store.get(event.response_id, self._scope)
             await follow(response, send, event.starting_after)
 
         cancel = partial(self._cancel_if_running, event.response_id)
-        self._lanes.submit(lane, Job(event.response_id, resume, cancel, size))
+        self._lanes.submit(lane, Job(event.response_id, resume, cancel, size, body.claim))
 
     async def _refuse_steering(self, event: _Steer) -> None:
         error = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from anyio.abc import TaskGroup
 
+from headrace.api.body_budget import Claim
 from headrace.api.errors import overloaded, report
 from headrace.api.limits import Limits
 from headrace.api.responses.events import Send
@@ -27,6 +28,8 @@ class Job(NamedTuple):
     run: Callable[[Send], Awaitable[object]]
     cancel: Callable[[], None]
     request_bytes: int
+    claim: Claim | None = None
+    """For a job that does not keep its body."""
 
 
 class Lanes:
@@ -78,6 +81,7 @@ class Lanes:
 
     async def send_error(self, lane: Lane, failure: Exception) -> None:
         error = report(failure)
+        failure.__context__ = None  # Its frames hold the request, and the client may be slow.
         event: Json = {"type": "error", "status": error.status, "error": error.to_json()}
         await self._sender(lane)(event)
 

@@ -8,8 +8,12 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from anyio.lowlevel import checkpoint
 
 from headrace.api.access import socket_protocols
+from headrace.api.bodies import BODY_BUDGET
+from headrace.api.body_budget import Account
+from headrace.api.limits import FLUSH_SECONDS
 from headrace.api.responses.client_events import ClientEvents
 from headrace.api.responses.events import Send
+from headrace.api.responses.inflow import Inflow
 from headrace.api.responses.lanes import Lane, Lanes
 from headrace.api.responses.service import Service
 from headrace.api.responses.store import Scope
@@ -25,33 +29,49 @@ async def serve_websocket(service: Service, request: web.Request) -> web.WebSock
         max_msg_size=service.limits.max_body_bytes,
         protocols=socket_protocols(request),
         compress=False,  # Compressing a frame costs more than making it.
+        autoping=False,  # Every frame must pass here, for the count of unread bytes.
     )
+    budget = request.app[BODY_BUDGET]
     with service.place_for_socket():
         await socket.prepare(request)
-        await _converse(service, socket)
+        if request.transport:
+            await _converse(service, socket, Inflow(request.transport, budget), Account(budget))
     return socket
 
 
-async def _converse(service: Service, socket: web.WebSocketResponse) -> None:
-    received = 0
+async def _converse(
+    service: Service, socket: web.WebSocketResponse, inflow: Inflow, account: Account
+) -> None:
     scope = Scope()
     try:
         async with anyio.create_task_group() as tasks:
             lanes = Lanes(tasks, partial(_sender, socket), service.limits)
-            client_events = ClientEvents(service, scope, lanes)
             start_task(tasks, _close_when_stopping, socket, lanes, service.stopping)
+            start_task(tasks, _close_when_refused, socket, lanes, inflow)
             start_task(tasks, _keep_alive, socket, service.settings.ping_seconds)
-            async for message in socket:
-                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    await client_events.handle(message.data)
-                elif message.type is WSMsgType.ERROR:
-                    message.data.__traceback__ = None  # It ties what was read into a cycle.
-                received += 1
-                if received % _MESSAGES_PER_TURN == 0:
-                    await checkpoint()
+            await _receive(socket, inflow, ClientEvents(service, scope, lanes, account))
             tasks.cancel_scope.cancel()
     finally:
         service.store.leave(scope)
+
+
+async def _receive(socket: web.WebSocketResponse, inflow: Inflow, events: ClientEvents) -> None:
+    received = 0
+    async for kind, data, _ in socket:
+        if kind is WSMsgType.ERROR:
+            data.__traceback__ = None  # It ties what was read into a cycle.
+            continue
+        data = data.encode() if isinstance(data, str) else data
+        if kind in (WSMsgType.TEXT, WSMsgType.BINARY):
+            await events.handle(data)
+        elif kind is WSMsgType.PING:
+            with suppress(ConnectionError):
+                await socket.pong(data)
+        inflow.note_read(len(data))
+        del data  # Or an idle socket would keep its last message.
+        received += 1
+        if received % _MESSAGES_PER_TURN == 0:
+            await checkpoint()
 
 
 def _sender(socket: web.WebSocketResponse, lane: Lane) -> Send:
@@ -73,6 +93,14 @@ async def _keep_alive(socket: web.WebSocketResponse, seconds: float) -> None:
         while True:
             await anyio.sleep(seconds)
             await socket.ping()
+
+
+async def _close_when_refused(socket: web.WebSocketResponse, lanes: Lanes, inflow: Inflow) -> None:
+    """Part of a message was dropped, so nothing more can be read."""
+    await lanes.send_error(None, await inflow.refusal())
+    # Closing while the client is still sending would reset the connection and lose the error.
+    await anyio.sleep(FLUSH_SECONDS)
+    await socket.close(code=WSCloseCode.TRY_AGAIN_LATER, message=b"the server is full")
 
 
 async def _close_when_stopping(

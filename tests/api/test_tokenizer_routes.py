@@ -3,6 +3,7 @@ import threading
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from headrace import AsyncEngine
 from headrace.api.tokenizer_routes import MAX_BODY_BYTES
@@ -48,6 +49,26 @@ async def test_text_goes_to_ids_and_back(ask):
     assert await ask("/detokenize", {"tokens": ids, "skip_special_tokens": True}) == {
         "prompt": TEXT
     }
+
+
+async def test_a_long_reply_is_sent_in_pieces_that_say_the_same(ask, monkeypatch):
+    body = {"prompt": f'"{TEXT}" 🦦\n' * 3, "return_token_strs": True}
+    whole = await ask("/tokenize", body)
+    text = await ask("/detokenize", whole)
+    written, write = [], web.StreamResponse.write
+
+    async def noted(response, piece):
+        written.append(len(piece))
+        await write(response, piece)
+
+    monkeypatch.setattr(web.StreamResponse, "write", noted)
+    monkeypatch.setattr("headrace.api.tokenizer_routes._TOKENS_PER_TURN", 2)
+    monkeypatch.setattr("headrace.text.codec._TOKENS_PER_PIECE", 2)
+
+    assert await ask("/tokenize", body) == whole
+    assert await ask("/tokenize", {"prompt": body["prompt"]}) == whole | {"token_strs": None}
+    assert await ask("/detokenize", whole) == text
+    assert max(written) < 50 < len(written)
 
 
 async def test_messages_give_the_prompt_of_a_chat_completion_with_one_bos(ask):
