@@ -17,6 +17,7 @@ from headrace.api.wire import parse_body
 
 BODY_BUDGET = web.AppKey("body_budget", BodyBudget)
 
+_BLOCK_BYTES = 2**16
 _INFLATED_TURN_BYTES = 2**18
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -34,12 +35,8 @@ async def read_body(request: web.Request, limits: Limits, max_bytes: int | None 
     # A body that cannot fit is refused at once, but a slow one holds only what has arrived.
     claim = Claim(Account(request.app[BODY_BUDGET]), request.content_length or 0)
     claim.resize(0)
-    data = bytearray()
     with anyio.move_on_after(limits.body_seconds) as deadline:
-        async for piece in _decoded(request):
-            data += piece
-            _check_size(len(data), max_bytes)
-            claim.resize(len(data))
+        data = await _receive(request, max_bytes, claim)
     if deadline.cancelled_caught:
         message = f"the body did not arrive within {limits.body_seconds:g} seconds"
         raise ApiError(408, message, code="request_timeout")
@@ -56,6 +53,19 @@ async def read_message(data: bytes, limits: Limits) -> tuple[Body, int]:
     """Also the size to claim for it, if it is to be kept."""
     size = await check_shape(data, limits)
     return Body(parse_body(data)), size
+
+
+async def _receive(request: web.Request, max_bytes: int, claim: Claim) -> bytes:
+    # Many buffers that grow side by side would leave the heap full of holes.
+    blocks, size = [bytearray()], 0
+    async for piece in _decoded(request):
+        size += len(piece)
+        _check_size(size, max_bytes)
+        claim.resize(size)
+        if len(blocks[-1]) >= _BLOCK_BYTES:
+            blocks.append(bytearray())
+        blocks[-1] += piece
+    return b"".join(blocks)
 
 
 def _check_size(size: int, max_bytes: int) -> None:

@@ -8,9 +8,10 @@ import anyio
 from headrace.api.body_budget import Account, BodyBudget, Claim
 from headrace.api.errors import ApiError
 
-_LONGEST_HEADER = 14
-_SHORT_FRAGMENT = 2**10
-"""Headers of yet shorter fragments stay counted, which is their sender's loss."""
+_FRAMING_BYTES = 128
+"""At least a frame's header and, under TLS, a record's."""
+_SHORT_FRAGMENT = 2**12
+"""The framing of much shorter fragments stays counted, which is their sender's loss."""
 
 
 class Inflow:
@@ -41,8 +42,8 @@ class Inflow:
             self._protocol.data_received(data)
 
     def note_read(self, payload_bytes: int) -> None:
-        headers = _LONGEST_HEADER * (1 + payload_bytes // _SHORT_FRAGMENT)
-        self._unread = max(0, self._unread - payload_bytes - headers)
+        framing = _FRAMING_BYTES * (1 + payload_bytes // _SHORT_FRAGMENT)
+        self._unread = max(0, self._unread - payload_bytes - framing)
         self._claim.resize(self._unread)
 
     async def refusal(self) -> ApiError:

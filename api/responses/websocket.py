@@ -10,6 +10,7 @@ from anyio.lowlevel import checkpoint
 from headrace.api.access import socket_protocols
 from headrace.api.bodies import BODY_BUDGET
 from headrace.api.body_budget import Account
+from headrace.api.connections import current_connection
 from headrace.api.limits import FLUSH_SECONDS
 from headrace.api.responses.client_events import ClientEvents
 from headrace.api.responses.events import Send
@@ -34,8 +35,9 @@ async def serve_websocket(service: Service, request: web.Request) -> web.WebSock
     budget = request.app[BODY_BUDGET]
     with service.place_for_socket():
         await socket.prepare(request)
-        if request.transport:
-            await _converse(service, socket, Inflow(request.transport, budget), Account(budget))
+        connection = current_connection.get()
+        if connection and not connection.transport.is_closing():
+            await _converse(service, socket, Inflow(connection.transport, budget), Account(budget))
     return socket
 
 
