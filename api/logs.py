@@ -1,13 +1,14 @@
 """What the server prints: log lines and start-up progress, all on stderr."""
 
+import io
 import logging
 import os
 import re
-import subprocess
 import sys
+import threading
 import time
 import traceback
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
 import structlog
 from aiohttp.http import HttpProcessingError
@@ -15,7 +16,6 @@ from structlog.typing import EventDict, Processor
 from tqdm import tqdm
 
 from headrace import Progress
-from headrace.api import log_relay
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 PROGRESS_LOG_SECONDS = 5.0
@@ -24,10 +24,9 @@ log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 
 
 def configure_logs(level: str = "info") -> None:
-    """For the whole process: off a terminal, whatever anything prints becomes JSON."""
+    """For the whole process: off a terminal, whatever Python prints becomes JSON."""
     # The server shows its own progress. transformers follows this variable too.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    output = sys.stderr if sys.stderr.isatty() else _relay_other_output()
     structlog.configure(
         processors=[
             _add_request_ids,
@@ -36,7 +35,7 @@ def configure_logs(level: str = "info") -> None:
             *_renderers(),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=structlog.WriteLoggerFactory(output),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
     for name in ("aiohttp", "asyncio"):
@@ -44,11 +43,12 @@ def configure_logs(level: str = "info") -> None:
         logger.handlers, logger.propagate = [_WithoutClientText(logging.WARNING)], False
     # Not on the root logger: a library with a handler of its own would then be heard twice.
     logging.lastResort = _LibraryWarnings(logging.WARNING)
-    for name in ("headrace", "py.warnings"):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [logging.lastResort], False
-    logging.captureWarnings(True)
+    logger = logging.getLogger("headrace")
+    logger.handlers, logger.propagate = [logging.lastResort], False
     sys.excepthook = lambda _, error, __: log.error("the server crashed", exc_info=error)
+    threading.excepthook = _log_thread_crash
+    if not sys.stderr.isatty():
+        sys.stderr = _PrintsAsEntries(io.FileIO(sys.stderr.fileno(), "w", closefd=False))
 
 
 def without_message(error: BaseException) -> str:
@@ -60,20 +60,8 @@ def without_message(error: BaseException) -> str:
     )
 
 
-def _relay_other_output() -> TextIO:
-    """Catch what native code and child processes print too. Returns the real stderr."""
-    real = os.dup(2)
-    reading, writing = os.pipe()
-    command = [sys.executable, "-I", "-S", log_relay.__file__]
-    try:
-        subprocess.run(command, stdin=reading, stdout=real, check=True)
-        os.dup2(writing, 2)
-    except (OSError, subprocess.CalledProcessError):
-        pass  # A server with a few plain lines in its log is better than none.
-    finally:
-        os.close(reading)
-        os.close(writing)
-    return open(real, "w", closefd=False)
+def _log_thread_crash(crash: threading.ExceptHookArgs) -> None:
+    log.error("a thread crashed", exception=crash.exc_value and without_message(crash.exc_value))
 
 
 def _renderers() -> list[Processor]:
@@ -87,6 +75,15 @@ def _renderers() -> list[Processor]:
 def _add_request_ids(_: object, __: str, event: EventDict) -> EventDict:
     event.update(structlog.contextvars.get_contextvars())
     return event
+
+
+class _PrintsAsEntries(io.TextIOWrapper):
+    """Stands in for stderr. It holds nothing back, so that no exit can lose a line."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            log.warning("printed", text=text.strip())
+        return len(text)
 
 
 class _LibraryWarnings(logging.Handler):

@@ -26,7 +26,7 @@ except OSError as error:
     log.error("the engine failed", exc_info=error)
 """
 NOISE = """
-import logging, os, signal, subprocess, sys, warnings
+import logging, os, signal, sys, threading, warnings
 from headrace.api.logs import configure_logs, log
 
 configure_logs("warning")
@@ -34,39 +34,38 @@ log.info("below the level")
 logging.getLogger("quiet").info("below the level")
 logging.getLogger("quiet").error("with %s handler", "no")
 logging.getLogger("loud").addHandler(logging.StreamHandler())
-logging.getLogger("loud").warning("with its own handler")
+logging.getLogger("loud").warning("with its\\nown handler")
 warnings.warn("deprecated")
 sys.excepthook(None, OSError("uncaught"), None)
+thread = threading.Thread(target=int, args=["hid" + "den"])
+thread.start()
+thread.join()
 from huggingface_hub.utils.tqdm import tqdm
 list(tqdm(range(3), disable=False))
-subprocess.run(["sh", "-c", "echo from a child >&2"])
-os.write(2, b"1%\\r100%\\n\\nnot text: \\xff\\n")
-# As systemd stops a service.
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
-os.killpg(0, signal.SIGTERM)
-os.write(2, b"last words")
+print("not text: \\udcff", file=sys.stderr)
+sys.stderr.write("last words")
 os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
-def test_off_a_terminal_all_that_anything_prints_is_json_once_even_in_a_crash():
-    command = [sys.executable, "-c", NOISE]
-    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+def test_off_a_terminal_all_that_python_prints_is_json_and_written_by_the_exit(tmp_path):
+    with (tmp_path / "log").open("w") as file:
+        process = subprocess.Popen([sys.executable, "-c", NOISE], stderr=file, process_group=0)
+    assert process.wait() == -signal.SIGKILL
+    written = (tmp_path / "log").read_text()
+    with pytest.raises(ProcessLookupError):  # No process of its group is left.
+        os.killpg(process.pid, 0)
 
-    entries = [json.loads(line) for line in done.stderr.splitlines()]
-    assert (done.returncode, done.stdout) == (-signal.SIGKILL, "")
+    entries = [json.loads(line) for line in written.splitlines()]
     assert all({"event", "level", "timestamp"} <= entry.keys() for entry in entries)
-    assert [entry["text"] for entry in entries if "text" in entry] == [
-        "with its own handler",
-        "from a child",
-        "100%",
-        "not text: \ufffd",
-        "last words",
-    ]
-    library, warning, crash = (entry for entry in entries if "text" not in entry)
+    library, loud, warning, crash, thread, not_text, last = entries
     assert (library["event"], library["level"]) == ("with no handler", "error")
-    assert "UserWarning: deprecated" in warning["event"]
+    assert (loud["event"], loud["text"]) == ("printed", "with its\nown handler")
+    assert "UserWarning: deprecated" in warning["text"]
     assert crash["exception"] == "OSError: uncaught"
+    assert (thread["level"], thread["exception"][-10:]) == ("error", "ValueError")
+    assert (not_text["text"], last["text"]) == ("not text: \udcff", "last words")
+    assert "hidden" not in written
 
 
 def test_off_a_terminal_each_entry_is_one_line_of_json():
