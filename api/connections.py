@@ -1,14 +1,17 @@
 """Every TCP connection: how many there may be, and what happens to one that stops reading.
 
 This sits below aiohttp and looks at write buffers now and then, so sending a frame costs nothing.
-It sits below TLS too, so a connection counts from before its handshake.
+It starts TLS itself: a listener with TLS would hide each connection until its handshake is done,
+and the socket's write buffer for good.
 """
 
 import asyncio
+import math
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import NoReturn, cast
 
 import anyio
@@ -16,7 +19,6 @@ import anyio
 from headrace.api.errors import RETRY_AFTER, ApiError, overloaded, report
 from headrace.api.limits import FLUSH_SECONDS, Limits
 from headrace.api.logs import log
-from headrace.api.tls import TlsTransport
 from headrace.api.wire import encode
 
 LIVE_PATH = "/live"
@@ -36,7 +38,7 @@ class Connections:
 
     @property
     def have_unsent_bytes(self) -> bool:
-        return any(each.transport.get_write_buffer_size() for each in self.open)
+        return any(each.wire.get_write_buffer_size() for each in self.open)
 
     async def watch(self) -> NoReturn:
         while True:
@@ -49,13 +51,16 @@ class Connections:
             while self.have_unsent_bytes:
                 await anyio.sleep(0.01)
         for connection in list(self.open):
-            connection.transport.abort()
+            connection.wire.abort()
 
 
 class Connection(asyncio.Protocol):
     """Passes everything on to aiohttp's protocol, unless the server is full."""
 
+    wire: asyncio.Transport
+    """The socket's own transport."""
     transport: asyncio.Transport
+    """The one that carries plain text. Without TLS, it is the wire."""
 
     def __init__(self, connections: Connections, http: Callable[[], asyncio.Protocol]) -> None:
         self.on_stall: set[Callable[[Exception], None]] = set()
@@ -63,34 +68,34 @@ class Connection(asyncio.Protocol):
         self._connections = connections
         self._new_http = http
         self._http = asyncio.Protocol()
-        self._tls: TlsTransport | None = None
+        self._handshake: asyncio.Task[None] | None = None
         self._unsent = self._looks_without_progress = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        if context := self._connections.tls:
-            self._tls = TlsTransport(context, self.transport)
+        self.wire = self.transport = cast(asyncio.Transport, transport)
         if len(self._connections.open) >= (limit := self._connections.limits.max_connections):
-            self._http = _Refusal(limit)
+            self._new_http = partial(_Refusal, limit)
+            # Closing with the request unread would reset the connection and lose the reply.
+            asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.wire.abort)
         else:
             self._connections.open.add(self)
-            self._http = self._new_http()
-        self._http.connection_made(self._tls or transport)
+        if context := self._connections.tls:
+            self.wire.pause_reading()
+            self._handshake = asyncio.create_task(self._start_tls(context))
+        else:
+            self._start_http()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.open.discard(self)
         self._http.connection_lost(error)
         # Each of these closes a cycle, which only a full garbage collection would free.
         self._http = asyncio.Protocol()
-        vars(self.transport).pop("_read_ready_cb", None)
+        vars(self.wire).pop("_read_ready_cb", None)
         if error:
             error.__traceback__ = None
 
     def data_received(self, data: bytes) -> None:
-        if self._tls:
-            self._tls.receive(data, self._http)
-        else:
-            self._http.data_received(data)
+        self._http.data_received(data)
 
     def eof_received(self) -> bool | None:
         return self._http.eof_received()
@@ -104,18 +109,59 @@ class Connection(asyncio.Protocol):
         self._http.resume_writing()
 
     def look(self) -> None:
-        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        before, self._unsent = self._unsent, self.wire.get_write_buffer_size()
         is_stuck = 0 < before <= self._unsent
         self._looks_without_progress = self._looks_without_progress + 1 if is_stuck else 0
-        if self._looks_without_progress >= 2 * _LOOKS_PER_STALL:
+        if self.transport.is_closing() and not self._unsent:
+            self.wire.close()  # An idle client does not answer the goodbye of TLS.
+        elif self._looks_without_progress >= 2 * _LOOKS_PER_STALL:
             log.warning("dropped a connection that is not read")
-            self.transport.abort()
+            self.wire.abort()
         elif self._looks_without_progress >= _LOOKS_PER_STALL:
             # The error follows the last delta, so a client that wakes up finds no gap.
             seconds = self._connections.limits.stall_seconds
             message = f"the client read nothing for {seconds:g} seconds"
             while self.on_stall:
                 self.on_stall.pop()(ApiError(408, message, code="reader_stalled"))
+
+    def _start_http(self) -> None:
+        self._http = self._new_http()
+        self._http.connection_made(self.transport)
+
+    async def _start_tls(self, context: ssl.SSLContext) -> None:
+        self._http = early = _EarlyBytes()
+        secured = None
+        try:
+            secured = await asyncio.get_running_loop().start_tls(
+                self.wire,
+                self,
+                context,
+                server_side=True,
+                ssl_handshake_timeout=self._connections.limits.idle_seconds,
+                # The default would cut off a slow reader of a last reply. `look` ends the wait.
+                ssl_shutdown_timeout=math.inf,
+            )
+        except OSError as error:
+            if isinstance(error, ssl.SSLError):
+                log.warning("TLS failed", reason=error.reason)
+            error.__traceback__ = None
+        if secured is None or secured.is_closing():
+            return self.connection_lost(None)  # asyncio may not report it during a handshake.
+        # Writers pause as soon as the socket's buffer is full, as they do without TLS.
+        secured.set_write_buffer_limits(1)
+        self.transport = secured
+        self._start_http()
+        if early.received:
+            self._http.data_received(early.received)
+
+
+class _EarlyBytes(asyncio.Protocol):
+    """A request that comes with the end of the handshake is read before `start_tls` returns."""
+
+    received = b""
+
+    def data_received(self, data: bytes) -> None:
+        self.received += data
 
 
 class _Refusal(asyncio.Protocol):
@@ -127,8 +173,6 @@ class _Refusal(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        # Closing with the request unread would reset the connection and lose the reply.
-        asyncio.get_running_loop().call_later(FLUSH_SECONDS, self._transport.abort)
 
     def data_received(self, data: bytes) -> None:
         if self._has_answered:

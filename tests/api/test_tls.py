@@ -4,16 +4,20 @@ import asyncio
 import json
 import socket
 import ssl
+import struct
 from contextlib import asynccontextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import aiohttp
+import anyio
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 from structlog.testing import capture_logs
 
 from headrace import AsyncEngine, SamplingParams
+from headrace.api.connections import Connection, Connections
 from headrace.api.limits import Limits
 from headrace.api.terminal.screen import Screen
 from headrace.api.terminal.session import ChatError, ChatSession
@@ -145,6 +149,72 @@ async def test_a_handshake_that_never_comes_is_not_waited_for(engine, certificat
         writer.close()
 
 
+@pytest.mark.parametrize("resets", [False, True])
+async def test_a_client_that_leaves_during_the_handshake_frees_its_place(
+    engine, certificate, resets
+):
+    async with secured(engine, certificate) as (_, address, connections):
+        with capture_logs() as logged:
+            with socket.create_connection(address) as client:
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+                await until(lambda: connections.open)
+                await anyio.wait_all_tasks_blocked()
+            await until(lambda: not connections.open)
+
+    assert not logged, "a load balancer checks a port like this"
+
+
+async def test_a_hasty_request_is_answered_and_no_goodbye_is_waited_for(engine, certificate):
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = certificate.client_context.wrap_bio(incoming, outgoing, server_hostname="localhost")
+
+    async def when_ready(call):
+        while True:
+            try:
+                return call()
+            except ssl.SSLWantReadError:
+                writer.write(outgoing.read())
+                incoming.write(await reader.read(2**16))
+
+    async with secured(engine, certificate) as (_, address, connections):
+        reader, writer = await asyncio.open_connection(*address)
+        await when_ready(client.do_handshake)
+        # It leaves in one packet with the end of the handshake.
+        client.write(b"GET /live HTTP/1.0\r\n\r\n")
+        assert (await when_ready(client.read)).startswith(b"HTTP/1.0 200")
+        [connection] = connections.open
+        await until(connection.transport.is_closing)
+        connection.look()
+        await until(lambda: not connections.open)
+        writer.close()
+
+
+async def test_a_last_reply_waits_for_a_slow_reader(engine, certificate, monkeypatch):
+    monkeypatch.setattr(asyncio.constants, "SSL_SHUTDOWN_TIMEOUT", 1e-9)
+    body = json.dumps({"tokens": [70] * 50_000}).encode()
+    async with secured(engine, certificate) as (_, address, connections):
+        plain = with_small_buffer(None)
+        plain.connect(address)
+        reader, writer = await asyncio.open_connection(
+            sock=plain, ssl=certificate.client_context, server_hostname="localhost"
+        )
+        [connection] = connections.open
+        connection.wire.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        writer.transport.pause_reading()
+        writer.transport.set_read_buffer_limits(1)
+        writer.write(b"POST /detokenize HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+        await until(lambda: connection.transport.is_closing())
+        connection.look()
+        await anyio.wait_all_tasks_blocked()
+        assert connections.have_unsent_bytes
+        writer.transport.set_read_buffer_limits()
+        writer.transport.resume_reading()
+        _, _, reply = (await reader.read()).partition(b"\r\n\r\n")
+        writer.close()
+
+    assert json.loads(reply)["prompt"] == engine.tokenizer.decode([70] * 50_000)
+
+
 async def test_plain_http_is_logged_and_dropped(engine, certificate):
     async with secured(engine, certificate) as (http, (host, port), connections):
         with capture_logs() as logged, pytest.raises(ChatError, match="give --url with https"):
@@ -169,7 +239,7 @@ async def test_a_stalled_reader_is_paused_then_failed_then_dropped(engine, certi
     async with secured(engine, certificate) as (http, _, connections):
         await (await http.get("/health")).read()
         [connection] = connections.open
-        wire = connection.transport
+        wire = connection.wire
         wire.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         reply = await http.post("/v1/completions", json=body)
         reply.connection.transport.set_read_buffer_limits(1)
@@ -192,6 +262,32 @@ async def test_a_stalled_reader_is_paused_then_failed_then_dropped(engine, certi
     received = token_ids(chunk["choices"][0] for chunk in chunks)
     assert received == await greedy(engine, len(received))
     assert last["error"]["code"] == "reader_stalled"
+
+
+async def test_a_writer_is_paused_as_early_as_without_tls(certificate):
+    class Writer(asyncio.Protocol):
+        written, is_paused = 0, False
+
+        def connection_made(self, transport):
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+            while not self.is_paused:
+                transport.write(bytes(1024))
+                self.written += 1024
+
+        def pause_writing(self):
+            self.is_paused = True
+
+    context = load_context(str(certificate.file), str(certificate.key_file))
+    connections, writer = Connections(Limits(), context), Writer()
+    accept = partial(Connection, connections, lambda: writer)
+    async with await asyncio.get_running_loop().create_server(accept, "127.0.0.1") as listener:
+        address = listener.sockets[0].getsockname()
+        _, client = await asyncio.open_connection(*address, ssl=certificate.client_context)
+        await until(lambda: writer.is_paused)
+        client.transport.abort()
+        await until(lambda: not connections.open)
+
+    assert writer.written < 2**18
 
 
 async def test_a_client_that_leaves_ends_its_request(engine, certificate):
