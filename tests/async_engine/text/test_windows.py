@@ -14,6 +14,7 @@ from transformers import TokenizersBackend
 from headrace.chat.tokenizer import Tokenizer
 from headrace.model.gguf.pre_tokenizers import WORD_RULES
 from headrace.text import codec, windows
+from headrace.text.spelling import ByteLevel
 from tests.support.chats import user
 from tests.support.tokenizers import INSTRUCT_TEMPLATE, sentencepiece_backend
 
@@ -158,20 +159,34 @@ def test_a_known_tokenizer_never_sees_a_long_text_whole(kind, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "text"),
+    ("kind", "merge", "ending"),
     [
-        ("llama3", PROSE + "\n" + " " * 900 + "\n"),
-        ("llama3", PROSE + "\n" + " " * 900 + "<L>"),
-        ("tekken", PROSE + "中" + "A" * 900 + "b"),
-        ("tekken", PROSE + "a" + "中" * 900 + "Ab"),
-        ("tekken", PROSE + "!\n" + "/" * 900 + "!!"),
-        ("gpt-2", PROSE + "!" * 300 + "\x04" * 4 + "!" * 900),
+        ("llama3", "\n ", "a\n" + " " * 900 + "\n"),
+        ("llama3", "\n ", " " * 900 + "<L>"),
+        ("tekken", "中A", " 中" + "A" * 900 + "b"),
+        ("tekken", "中A", "a" + "中" * 900 + "Ab"),
+        ("tekken", "/!", "!\n" + "/" * 900 + "!"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
-def test_a_run_is_read_as_its_far_ends_decide(kind, text, monkeypatch):
-    backend = LOCAL["a lacking byte"]() if "\x04" in text else by_rules(kind)
+def test_a_run_is_divided_as_its_far_end_decides(kind, merge, ending, monkeypatch):
+    """The one merge shows whether its two sides fell into the same word."""
+    spelled = ByteLevel().spell(merge)
+    pair = spelled[-2], spelled[-1]
+    tokens = ["<s>", *split.ByteLevel.alphabet(), "".join(pair)]
+    backend = by_rules(kind)
+    backend.model = models.BPE({token: index for index, token in enumerate(tokens)}, [pair])
     tokenizer = tokenizer_of(backend)
+    expected = tokenizer.encode(PROSE + ending)
+
+    use_small_windows(monkeypatch)
+
+    assert tokenizer.encode(PROSE + ending) == expected
+
+
+def test_a_byte_without_a_token_does_not_shift_a_seam(monkeypatch):
+    tokenizer = tokenizer_of(LOCAL["a lacking byte"]())
+    text = PROSE + "!" * 300 + "\x04" * 4 + "!" * 900
     expected = tokenizer.encode(text)
 
     use_small_windows(monkeypatch)
