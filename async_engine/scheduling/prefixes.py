@@ -32,6 +32,8 @@ class Prefixes:
     def uncached_tokens(self, sequence: TokenSequence) -> int:
         """A quick estimate, which trusts that the blocks before a cached one are cached too."""
         blocks, hashes = range(sequence.reusable_blocks), sequence.hashes
+        if not blocks or hashes[0] not in self._pool:
+            return len(sequence.tokens)
         cached = bisect_left(blocks, True, key=lambda block: hashes[block] not in self._pool)
         return len(sequence.tokens) - cached * BLOCK_SIZE
 

@@ -52,7 +52,9 @@ class Scheduler:
         on_release = self.snapshots.end if self.snapshots else None
         self._seating = Seating(capacity.slots, self.pool, self.waiting, on_release)
         self._prefixes = Prefixes(self.pool, self.snapshots)
-        self._preemption = Preemption(self._seating, self.pool, self._prefixes)
+        self._preemption = Preemption(
+            self._seating, self.pool, self._prefixes, capacity.step_tokens
+        )
         self.running, self.free_slots = self._seating.running, self._seating.free_slots
         # A wrong guess cannot be taken out of a recurrent state again.
         self.speculates = speculate and not self.snapshots
@@ -176,10 +178,13 @@ class Scheduler:
         if not (priorities and (ranked or len(priorities) > 1)):
             return 0
         worst = max(priorities)
-        tokens = sum(seat.unplanned - 1 for seat in attended if seat.sequence.priority < worst)
-        if ranked and ranked[0].priority < worst:
-            tokens += self._prefixes.uncached_tokens(next(iter(self.waiting)))
-        return tokens
+        urgent = [(s.sequence, s.unplanned - 1) for s in attended if s.sequence.priority < worst]
+        if ranked and (first := ranked[0].ready[0]).priority < worst:
+            urgent.append((first, self._prefixes.uncached_tokens(first)))
+        # Logprobs of a prompt take a row for each token, and streams may have all the rows.
+        if any(sequence.owes_scores for sequence, _ in urgent):
+            return self._capacity.step_tokens
+        return sum(tokens for _, tokens in urgent)
 
     def _fill(
         self, plan: Plan, attended: list[Seat], drafts: dict[Seat, list[int]], prefill_tokens: int

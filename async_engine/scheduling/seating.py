@@ -55,7 +55,7 @@ class Seating:
         self.waiting.note_seated(sequence)
         if not sequence.was_seated:
             sequence.note_first_seat(number, seat.planned)
-        sequence.refused_at = None
+        sequence.refused_at, sequence.was_crowded_out = None, False
         self.priorities[sequence.priority] += 1
         self.running[sequence.key] = seat
         self._attended.add(seat)

@@ -40,7 +40,7 @@ class TokenSequence:
     client: int = 0
     priority: int = 0
     shares_prompt: bool = False
-    """Its tokens and hashes are those of its sibling choices too, until it is seated."""
+    """It is one of several choices, which have the same tokens and hashes until seated."""
 
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)
@@ -55,7 +55,9 @@ class TokenSequence:
     """When it took that seat, on the monotonic clock."""
     was_preempted: bool = field(init=False, default=False)
     has_claim: bool = field(init=False, default=False)
-    """While it waits: another was preempted for it."""
+    """While it waits: it goes before the other clients of its priority."""
+    was_crowded_out: bool = field(init=False, default=False)
+    """While it waits: it lost its seat because the pool was full."""
     refused_at: int | None = field(init=False, default=None)
     """While it waits: how many seats had been given when the pool first had no room for it."""
     paused: bool = field(init=False, default=False)
@@ -75,7 +77,7 @@ class TokenSequence:
     def note_first_seat(self, number: int, cached_tokens: int) -> None:
         self.seniority, self.cached_tokens, self.seated_at = number, cached_tokens, time.monotonic()
         if self.shares_prompt:
-            self.tokens, self.shares_prompt = self.tokens.copy(), False
+            self.tokens = self.tokens.copy()
             self.hashes, self.drafter = self.hashes.over(self.tokens), Drafter(self.tokens)
 
     @property
@@ -83,9 +85,20 @@ class TokenSequence:
         return self.seniority != _NEVER_SEATED
 
     @property
+    def may_reclaim(self) -> bool:
+        """One that was crowded out waits for room, or a full pool would only change hands."""
+        return self.was_seated and not self.was_crowded_out
+
+    @property
     def is_held(self) -> bool:
         """It waits for its reader, to catch up or to give credit."""
         return self.paused or len(self.tokens) - self.prompt_length >= self.allowance
+
+    def begins_like(self, other: "TokenSequence") -> bool:
+        """Whether about half of this prompt, or more, is the start of the other."""
+        block = self.prompt_length // BLOCK_SIZE // 2
+        is_full = block < min(self.prompt_length, other.prompt_length) // BLOCK_SIZE
+        return is_full and self.hashes[block] == other.hashes[block]
 
     def is_too_short(self, position: int) -> bool:
         """Whether `min_tokens` forbids a stop token at this position."""

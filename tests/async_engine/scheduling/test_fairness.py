@@ -86,6 +86,15 @@ def test_a_short_prompt_passes_four_long_ones(blocks, budget, is_one_client, sna
     assert steps_to_next_token(driver, driver.add(prompt_of(40, family=60), 1)) <= 5
 
 
+def test_a_short_prompt_with_choices_passes_long_ones_too():
+    driver = Driver(blocks=2100, slots=16, step_tokens=32)
+    for family in range(7):
+        driver.add(prompt_of(4400, 5 * family), 1)
+    driver.advance()
+    choices = [driver.add(prompt_of(8, family=60), 1, client=OTHER) for _ in range(2)]
+    assert steps_to_next_token(driver, *choices) <= 4
+
+
 def test_a_long_conversation_that_is_cached_counts_as_short():
     driver = Driver(blocks=2100, slots=16)
     driver.add(prompt_of(4800, 50), 1)
@@ -153,6 +162,48 @@ def test_paced_replies_take_their_seats_back(scarce, rivals, replies, snapshots)
     assert steps_to_next_token(driver, *paced) <= 8
     driver.advance(30)
     driver.assert_as_if_alone(*paced)
+
+
+def test_a_paced_reply_is_not_hidden_by_the_many_that_a_better_priority_preempted():
+    driver = Driver(blocks=400, slots=70)
+    paced = driver.add(prompt_of(2, family=500), 9, allowance=1)
+    driver.finish()
+    for family in range(69):
+        driver.add(prompt_of(1, family), 40, priority=1)
+    driver.advance(2)
+    add_batch(driver, 70, 1, 40, 100)
+    driver.advance(4)
+    assert paced.key in driver.scheduler.waiting
+    driver.scheduler.credit(paced, 9)
+    assert steps_to_next_token(driver, paced) <= 4
+
+
+def test_a_paced_reply_does_not_wait_for_a_later_prompt_of_its_own_client():
+    driver = Driver(blocks=200, slots=3)
+    driver.prefill_tokens = 24
+    paced = driver.add(prompt_of(60, family=500), 9, allowance=1, client=OTHER)
+    driver.finish()
+    add_batch(driver, 2, 2, 80)
+    driver.add(prompt_of(1200, family=9), 1, client=OTHER)
+    driver.advance(4)
+    assert paced.key in driver.scheduler.waiting
+    driver.scheduler.credit(paced, 9)
+    assert steps_to_next_token(driver, paced) <= 4
+
+
+def test_a_paced_reply_that_fits_passes_one_that_waits_for_room():
+    driver = Driver(blocks=14)
+    paced = driver.add(prompt_of(2, family=500), 9, allowance=1)
+    driver.finish()
+    for client, size in enumerate([66, 78, 60]):
+        driver.add(prompt_of(size, client), 40, client=client, shares_prompt=True)
+    for family in range(3):
+        driver.add(prompt_of(200, 10 + family), 1)
+    driver.advance(12)
+    assert paced.key in driver.scheduler.waiting
+    assert driver.scheduler.preemptions == 2
+    driver.scheduler.credit(paced, 9)
+    assert steps_to_next_token(driver, paced) <= 4
 
 
 def test_a_client_cannot_take_back_more_than_its_share():
@@ -228,6 +279,23 @@ def test_a_better_priority_waits_at_most_three_steps_longer_than_alone(
         return steps
 
     assert wait(80) <= wait(0) + 3
+
+
+def test_a_better_priority_gets_the_rows_for_the_logprobs_of_its_prompt():
+    driver = Driver()
+    add_batch(driver, 8, 2, 80)
+    driver.advance(3)
+    urgent = driver.add(prompt_of(40, family=99), 1, priority=-1, prompt_logprobs=1)
+    assert steps_to_next_token(driver, urgent) <= 40 // 8 + 3
+    driver.assert_as_if_alone(urgent)
+
+
+def test_streams_that_grow_do_not_use_up_the_room_that_is_made_for_a_better_priority():
+    driver = Driver(blocks=48, slots=49, step_tokens=512)
+    for family in range(48):
+        driver.add(prompt_of(1 + family % 16, family), 40, client=BATCH)
+    driver.advance(2)
+    assert steps_to_next_token(driver, driver.add(prompt_of(120, 99), 1, priority=-1)) <= 1 + 3
 
 
 def test_a_worse_priority_is_preempted_first_even_if_it_is_older():

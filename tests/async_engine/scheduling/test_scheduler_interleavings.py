@@ -31,6 +31,7 @@ requests = st.fixed_dictionaries(
         "cache_salt": st.sampled_from([None, None, None, "salt"]),
         "allowance": st.sampled_from([ROOM, ROOM, 1, 3]),
         "client": st.integers(0, 3),
+        "shares_prompt": st.booleans(),
         "priority": st.sampled_from([0, 0, 0, 1, -1]),
         "grammar": st.sampled_from([0, 0, 0, 3, 40]).map(lambda n: FakeGrammar(n) if n else None),
     }
