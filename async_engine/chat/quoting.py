@@ -1,13 +1,15 @@
 """Follows the special-token text that a caller wrote through a template, so that it stays text."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tokenizers
 
 _INDEX_DIGITS = 6
+_PART_CHARACTERS = 2**16
+"""Searched at a time, since the search takes 70 bytes of memory for each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class Quoter:
         # With no vocabulary but these, a tokenizer is a linear-time search that frees the GIL.
         self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         self._finder.add_special_tokens(list(special_texts))
+        self._longest = max(map(len, special_texts), default=0)
         self._index_of = {self._finder.token_to_id(t): i for i, t in enumerate(special_texts)}
 
     def mask_tags(self, text: str, marker: str) -> str:
@@ -51,14 +54,30 @@ class Quoter:
 
     def _mask(self, texts: list[str], marker: str) -> list[str]:
         masked = []
-        for text, found in zip(texts, self._finder.encode_batch(texts), strict=True):
+        beginnings = self._finder.encode_batch([self._part(text, 0) for text in texts])
+        for text, beginning in zip(texts, beginnings, strict=True):
             pieces, position = [], 0
-            for token_id, (start, end) in zip(found.ids, found.offsets, strict=True):
-                if (index := self._index_of.get(token_id)) is not None:
-                    pieces += [text[position:start], f"{marker}{index:0{_INDEX_DIGITS}}"]
-                    position = end
+            for index, start, end in self._find(text, beginning):
+                pieces += [text[position:start], f"{marker}{index:0{_INDEX_DIGITS}}"]
+                position = end
             masked.append("".join(pieces) + text[position:])
         return masked
+
+    def _find(self, text: str, found: tokenizers.Encoding) -> Iterator[tuple[int, int, int]]:
+        """Each special text's index, start and end, given what was found in the first part."""
+        at = 0
+        while True:
+            searched = _PART_CHARACTERS
+            for token_id, (start, end) in zip(found.ids, found.offsets, strict=True):
+                if start < _PART_CHARACTERS and (index := self._index_of.get(token_id)) is not None:
+                    yield index, at + start, at + end
+                    searched = max(searched, end)
+            if (at := at + searched) >= len(text):
+                return
+            [found] = self._finder.encode_batch([self._part(text, at)])
+
+    def _part(self, text: str, start: int) -> str:
+        return text[start : start + _PART_CHARACTERS + self._longest]
 
     def _unmask(self, text: str, marker: str) -> RenderedChat:
         first, *rest = text.split(marker)

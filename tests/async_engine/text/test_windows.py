@@ -124,6 +124,7 @@ def use_small_windows(monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_CHARACTERS", WINDOW)
     monkeypatch.setattr(windows, "LONG_CHARACTERS", WINDOW)
     monkeypatch.setattr(windows, "REACH", REACH)
+    monkeypatch.setattr("headrace.chat.quoting._PART_CHARACTERS", 50)
     for module in (windows, codec):
         monkeypatch.setattr(
             module, "turn_for", lambda text: whole.append(len(text)) or turn_for(text)
