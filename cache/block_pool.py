@@ -15,7 +15,8 @@ class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
         # Last freed, first reused: the OS backs a block only once it is written.
-        self._free = list(reversed(range(total)))
+        self._free: list[int] = []
+        self._first_unused = 0
         self._holders: dict[int, int] = {}
         # Indexed blocks that nobody holds, least recently used first.
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -24,7 +25,7 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._free) + self.total - self._first_unused
 
     @property
     def cached(self) -> int:
@@ -91,6 +92,9 @@ class BlockPool:
     def _empty_block(self) -> int:
         if self._free:
             return self._free.pop()
+        if self._first_unused < self.total:
+            self._first_unused += 1
+            return self._first_unused - 1
         block, _ = self._cached.popitem(last=False)
         del self._block_of[self._hash_of.pop(block)]
         return block
