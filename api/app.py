@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -23,18 +22,19 @@ from headrace.api.responses.routes import response_routes
 from headrace.api.served_model import ServedModel
 from headrace.api.tokenizer_routes import tokenizer_routes
 from headrace.api.wire import Json, json_response
+from headrace.requests.fair_threads import FairThreads
 
 
 def build_app(served: ServedModel, access: Access, *, on_loopback: bool) -> web.Application:
     stopping = anyio.Event()
-    # Two, so that one long text does not hold up the short ones. More would slow the model.
-    tokenizing = ThreadPoolExecutor(2, "tokenizer-routes")
+    # For short, middling and long texts. More would slow the model.
+    tokenizing = FairThreads("tokenizer-routes", (2, 2, 2))
 
     async def announce_stop(_: web.Application) -> None:
         stopping.set()
 
     async def end_threads(_: web.Application) -> None:
-        tokenizing.shutdown(wait=False, cancel_futures=True)
+        tokenizing.close()
 
     app = web.Application()
     app[BODY_BUDGET] = BodyBudget(served.limits.max_total_body_bytes)

@@ -1,9 +1,7 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
 
-import asyncio
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -21,6 +19,8 @@ from headrace.api.logprobs import spelled
 from headrace.api.served_model import ServedModel
 from headrace.api.wire import Json, convert, encode, json_response
 from headrace.checks import check_token_ids
+from headrace.interface import new_client
+from headrace.requests.fair_threads import FairThreads, size_of
 
 MAX_BODY_BYTES = 8 * 2**20
 """Tokenizing cannot be interrupted, and this much takes seconds."""
@@ -49,8 +49,7 @@ class _Detokenize(msgspec.Struct):
     skip_special_tokens: bool = False
 
 
-def tokenizer_routes(served: ServedModel, workers: Executor) -> list[web.RouteDef]:
-    """An executor, because its bound also holds for work whose client has left."""
+def tokenizer_routes(served: ServedModel, workers: FairThreads) -> list[web.RouteDef]:
     return [
         web.post("/tokenize", partial(_answer, served, workers, partial(_tokenize, served))),
         web.post("/detokenize", partial(_answer, served, workers, partial(_detokenize, served))),
@@ -59,10 +58,10 @@ def tokenizer_routes(served: ServedModel, workers: Executor) -> list[web.RouteDe
 
 
 async def _answer(
-    served: ServedModel, workers: Executor, work: Callable[[Json], _Reply], request: web.Request
+    served: ServedModel, workers: FairThreads, work: Callable[[Json], _Reply], request: web.Request
 ) -> web.StreamResponse:
     body = await read_body(request, served.limits, MAX_BODY_BYTES)
-    reply = await asyncio.get_running_loop().run_in_executor(workers, work, body)
+    reply = await workers.run(partial(work, body), size_of(body), new_client())
     if reply.tokens <= _TOKENS_PER_TURN:
         return web.Response(body=b"".join(reply.pieces), content_type="application/json")
     # The text of a long reply is many times the size of its ids, so it is made as it is read.

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import tracemalloc
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import aiohttp
 import pytest
@@ -12,6 +13,7 @@ from headrace import AsyncEngine, SamplingParams
 from headrace.api import logprobs
 from headrace.chat.tokenizer import Tokenizer
 from headrace.interface import Order
+from headrace.requests.fair_threads import FairThreads
 from headrace.sampler.grammar_trial import GuardedCompiler
 from tests.support.fake_device import FakeDevice, until, until_still
 from tests.support.server import serving, sse_chunks
@@ -172,21 +174,23 @@ async def test_responses_that_wait_for_credit_shut_out_only_their_own_client(ser
         assert (await site.post(prompt=[[9]] * 18, max_tokens=2))[0] == 200
 
 
-async def test_a_short_prompt_is_not_queued_behind_long_ones(serve, monkeypatch):
-    gate, encode, held = threading.Event(), Tokenizer.encode, []
+@pytest.mark.parametrize("path", ["/v1/completions", "/tokenize"])
+async def test_a_short_prompt_is_not_queued_behind_long_ones(serve, monkeypatch, path):
+    gate, encode, run, submitted = threading.Event(), Tokenizer.encode, FairThreads.run, []
+    monkeypatch.setattr(FairThreads, "run", lambda *args: submitted.append(1) or run(*args))
 
     def slow_for_long(tokenizer, text, *args):
         if len(text) > 100:
-            held.append(text)
             gate.wait(30)
         return encode(tokenizer, text[:100], *args)
 
     monkeypatch.setattr(Tokenizer, "encode", slow_for_long)
     monkeypatch.setattr("headrace.requests.admission.MAX_CHARACTERS_PER_TOKEN", 10**6)
     async with serve() as site:
-        long = [asyncio.create_task(site.post(prompt="x" * 10**6, max_tokens=1)) for _ in range(6)]
-        await until(lambda: site.engine._running.queue_limit._preparing == 6)
-        assert (await site.post(prompt="Hi", max_tokens=1))[0] == 200
+        post = partial(site.post, path, max_tokens=1)
+        long = [asyncio.create_task(post(prompt="x" * 10**6)) for _ in range(6)]
+        await until(lambda: len(submitted) == 6)
+        assert (await post(prompt="Hi"))[0] == 200
         assert not any(task.done() for task in long)
         gate.set()
         assert [status for status, _ in await asyncio.gather(*long)] == [200] * 6
