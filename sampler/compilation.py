@@ -43,9 +43,9 @@ class Lexer:
 class Compilation:
     def __init__(self, cache: "CompilationCache", tokenizer: LLTokenizer, text: str) -> None:
         self._cache = cache
-        self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._lexer: Lexer | None = None
+        self.tokenizer = tokenizer
         self.text = text
         self.compile_seconds = 0.0
         self.mask_seconds = 0.0
@@ -60,7 +60,7 @@ class Compilation:
             if lexer := self._lexer:
                 return lexer
             began, limits = time.thread_time(), _limits(len(self.text))
-            start = LLMatcher(self._tokenizer, self.text, log_level=0, limits=limits)
+            start = LLMatcher(self.tokenizer, self.text, log_level=0, limits=limits)
             # The first mask is the costliest, and shows a grammar that nothing can satisfy.
             start.compute_bitmask()
             self.compile_seconds = time.thread_time() - began

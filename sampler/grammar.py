@@ -17,6 +17,8 @@ GrammarSource = Mapping[str, Any]
 _ROOT = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @whole'}
 _LONGEST_ERROR = 300
 _TOO_MANY_RULES = "symbols.len() < u16"
+# Any sequence that shares the lexer may have caused this. The others go on with a new one.
+_LEXER_ERROR = "lexer error"
 # Taking tokens holds the GIL, and spends a budget that only a mask renews.
 _REPLAYED_AT_ONCE = 256
 
@@ -54,68 +56,57 @@ def lark_string(*alternatives: str) -> str:
     return listed[1:-1].replace("\x7f", "\\u007f")
 
 
-class Place:
-    """How far one sequence has come in a compilation."""
-
-    __slots__ = ("compilation", "lexer", "matcher", "token_ids")
-
-    def __init__(self, compilation: Compilation) -> None:
-        self.compilation = compilation
-        self.token_ids: list[int] = []
-        self.matcher: LLMatcher | None = None
-        self.lexer: Lexer | None = None
-
-    def reach(self) -> LLMatcher:
-        """The matcher, which is made at first need, and again once its lexer is discarded."""
-        if not (self.matcher and self.lexer) or self.lexer.is_broken:
-            self.lexer = self.compilation.lexer()
-            self.lexer.copies += 1
-            self.matcher = self.lexer.start.deep_copy()
-            for at in range(0, len(self.token_ids), _REPLAYED_AT_ONCE):
-                self.matcher.compute_bitmask()
-                self.matcher.consume_tokens(self.token_ids[at : at + _REPLAYED_AT_ONCE])
-        return self.matcher
-
-    @property
-    def is_stranded(self) -> bool:
-        """Whether `reach` has to start over, or to compile."""
-        return self.lexer.is_broken if self.lexer else not self.compilation.is_ready
-
-
-def is_lexer_error(error: str) -> bool:
-    """Any sequence that shares the lexer may have caused such an error."""
-    return error.startswith("lexer error")
-
-
 class Grammar:
     """What one sequence may say. It holds next to nothing until its first mask."""
 
-    def __init__(self, compilation: Compilation, tokenizer_size: int, vocab_size: int) -> None:
-        """The matcher knows all of the tokenizer's ids, and only `vocab_size` have logits."""
-        self.place: Place | None = Place(compilation)
-        self.tokenizer_size = tokenizer_size
+    def __init__(self, compilation: Compilation, vocab_size: int, request: object) -> None:
+        """`vocab_size` counts the ids that have logits. `request` is the same for all copies."""
+        self.compilation = compilation
         self.vocab_size = vocab_size
+        self.request = request
+        self.token_ids: list[int] = []
+        self.matcher: LLMatcher | None = None
+        self._lexer: Lexer | None = None
         # Kept apart from the matcher, which another thread may be using when these are read.
         self.error: str | None = None
         self.is_complete = False
 
     def copy(self) -> "Grammar":
-        """The same grammar from its start, for another sequence."""
-        assert self.place, "the grammar is closed"
-        return Grammar(self.place.compilation, self.tokenizer_size, self.vocab_size)
+        """The same grammar from its start, for another sequence of the same request."""
+        return Grammar(self.compilation, self.vocab_size, self.request)
 
-    def close(self) -> None:
-        """A mask under way keeps the place until it is done. `error` can still be read."""
-        self.place = None
+    @property
+    def is_stranded(self) -> bool:
+        """Whether `reach` has to start over, or to compile."""
+        return self._lexer.is_broken if self._lexer else not self.compilation.is_ready
+
+    def reach(self) -> LLMatcher:
+        """The matcher, which is made at first need, and again once its lexer is discarded."""
+        if not self.matcher or self.is_stranded:
+            self._lexer = self.compilation.lexer()
+            self._lexer.copies += 1
+            self.matcher = self._lexer.start.deep_copy()
+            for at in range(0, len(self.token_ids), _REPLAYED_AT_ONCE):
+                self.matcher.compute_bitmask()
+                self.matcher.consume_tokens(self.token_ids[at : at + _REPLAYED_AT_ONCE])
+        return self.matcher
+
+    def check_mask(self, was_alone: bool) -> None:
+        """Among other masks, one that met a broken lexer is not known to have broken it."""
+        if not (error := self.matcher and self.matcher.get_error()):
+            return
+        if self._lexer and error.startswith(_LEXER_ERROR):
+            self.compilation.discard(self._lexer)
+            if self._lexer.copies > 1 and not was_alone:
+                return
+        self.fail(error)
 
     def advance(self, token_id: int) -> None:
-        if not (place := self.place):
-            return
-        matcher = place.matcher or place.reach()
-        place.token_ids.append(token_id)
+        matcher = self.matcher or self.reach()
+        self.token_ids.append(token_id)
         if matcher.consume_token(token_id):
             self.is_complete = matcher.is_stopped()
-        elif not is_lexer_error(error := matcher.get_error()):  # The next mask mends those.
+        elif not (error := matcher.get_error()).startswith(_LEXER_ERROR):
             self.fail(error)
 
     def fail(self, reason: str) -> None:
@@ -149,7 +140,7 @@ class GrammarCompiler:
 
     def compile(self, param: str, whole: GrammarSource, *parts: GrammarSource) -> Grammar:
         """This can take seconds, and frees the GIL meanwhile. A refusal names `param`."""
-        if self._tokenizer is None or self._cache is None:
+        if self._cache is None:
             raise InvalidRequest(f"{param} cannot be used on this model: {self._obstacle}", param)
         try:
             text = json.dumps(
@@ -162,7 +153,7 @@ class GrammarCompiler:
             raise GrammarTooCostly(param, "it has more than 65,000 rules")
         if flaw:
             raise InvalidRequest(f"{param} cannot be enforced: {_brief(flaw)}", param)
-        return Grammar(compilation, self._tokenizer.vocab_size, self._vocab_size)
+        return Grammar(compilation, self._vocab_size, request=object())
 
     def close(self) -> None:
         if self._cache:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import anyio
 import numpy as np
@@ -11,18 +10,14 @@ from llguidance import LLExecutor
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from headrace.sampler.grammar import Constraint, Grammar, Place, is_lexer_error
+from headrace.sampler.grammar import Constraint, Grammar
 from headrace.sampler.rows import Masks
 
-# All streams wait for a step's masks, so it may spend only this on compiling grammars again.
+# All streams wait for a step's masks, so it may lose only this to compiling and breaking lexers.
 _MENDING_SECONDS = 1.0
 
-
-class _Row(NamedTuple):
-    number: int
-    grammar: Grammar
-    place: Place
-    """Held here, since the loop may close the grammar meanwhile."""
+_Rows = dict[Grammar, int]
+"""The row of the step's masks that each grammar fills."""
 
 
 class MaskThread:
@@ -58,17 +53,13 @@ def _masks_or_errors(executor: LLExecutor, constraints: Sequence[Constraint]) ->
 def _masks(executor: LLExecutor, constraints: Sequence[Constraint]) -> Masks:
     """Blocks, and gives up the GIL once for all rows."""
     first = constraints[0].grammar
-    bits = np.zeros((len(constraints), _words(first.tokenizer_size)), np.int32)
-    rows = [
-        _Row(number, grammar, place)
-        for number, (_, grammar, _) in enumerate(constraints)
-        if (place := grammar.place) and not grammar.error
-    ]
+    bits = np.zeros((len(constraints), _words(first.compilation.tokenizer.vocab_size)), np.int32)
+    rows = {each.grammar: row for row, each in enumerate(constraints) if not each.grammar.error}
     began = time.perf_counter()
-    _fill(executor, [row for row in rows if not row.place.is_stranded], bits)
+    _fill(executor, {each: row for each, row in rows.items() if not each.is_stranded}, bits)
     _mend(executor, rows, bits)
     seconds = time.perf_counter() - began
-    for compilation in {row.place.compilation for row in rows}:
+    for compilation in {grammar.compilation for grammar in rows}:
         compilation.note_masks(seconds)
     bits = _cut_to(first.vocab_size, bits)
     for allowed, (_, grammar, unwanted) in zip(bits.view(np.uint32), constraints, strict=True):
@@ -83,42 +74,40 @@ def _masks(executor: LLExecutor, constraints: Sequence[Constraint]) -> Masks:
     return Masks([each.row for each in constraints], bits)
 
 
-def _fill(executor: LLExecutor, rows: list[_Row], bits: NDArray[np.int32]) -> None:
-    if not rows:
-        return
-    matchers = [(row.place.reach(), row.number) for row in rows]
-    fill_next_token_bitmask_par(executor, matchers, bits)
-    for (matcher, _), (_, grammar, place) in zip(matchers, rows, strict=True):
-        if not (error := matcher.get_error()):
-            continue
-        if place.lexer and is_lexer_error(error):
-            place.compilation.discard(place.lexer)
-            if place.lexer.copies > 1:
-                continue
-        grammar.fail(error)
+def _fill(executor: LLExecutor, rows: _Rows, bits: NDArray[np.int32], alone: bool = False) -> None:
+    if matchers := [(grammar.reach(), row) for grammar, row in rows.items()]:
+        fill_next_token_bitmask_par(executor, matchers, bits)
+    for grammar in rows:
+        grammar.check_mask(alone)
 
 
-def _mend(executor: LLExecutor, rows: list[_Row], bits: NDArray[np.int32]) -> None:
-    """Moves rows to a new lexer one at a time, so that only a row that breaks one fails."""
+def _mend(executor: LLExecutor, rows: _Rows, bits: NDArray[np.int32]) -> None:
+    """Moves rows to a new lexer one at a time, so that only a request that breaks one fails."""
     seconds_left = _MENDING_SECONDS
-    # Rows with the same tokens would only break one lexer after another.
-    errors: dict[object, str] = {}
-    while stranded := [row for row in rows if row.place.is_stranded and not row.grammar.error]:
-        for row in stranded:
-            _, grammar, place = row
-            compilation, path = place.compilation, (place.compilation, *place.token_ids)
-            seconds = 0 if compilation.is_ready else compilation.compile_seconds
-            if path in errors:
-                grammar.fail(errors[path])
-            elif seconds > seconds_left:
-                grammar.fail("a sequence broke its lexer, and another takes too long to compile")
-            else:
-                seconds_left -= seconds
-                matcher = place.reach()
-                _fill(executor, [row], bits)
-                if error := matcher.get_error():
-                    errors[path] = error
-                    grammar.fail(error)
+    while stranded := [grammar for grammar in rows if grammar.is_stranded and not grammar.error]:
+        for grammar in stranded:
+            if grammar.error:
+                continue
+            if not (compilation := grammar.compilation).is_ready:
+                if compilation.compile_seconds > seconds_left:
+                    grammar.fail(
+                        "a sequence broke its lexer, and another takes too long to compile"
+                    )
+                    continue
+                seconds_left -= compilation.compile_seconds
+            began = time.perf_counter()
+            _fill(executor, {grammar: rows[grammar]}, bits, alone=True)
+            if grammar.error:
+                seconds_left -= time.perf_counter() - began
+                for other in rows:
+                    if _shares_fate(other, grammar):
+                        other.error = grammar.error
+
+
+def _shares_fate(grammar: Grammar, failed: Grammar) -> bool:
+    """A request ends with its first failure, and the same tokens would break the next lexer."""
+    is_twin = grammar.compilation is failed.compilation and grammar.token_ids == failed.token_ids
+    return is_twin or grammar.request is failed.request
 
 
 def _cut_to(vocab_size: int, bits: NDArray[np.int32]) -> NDArray[np.int32]:

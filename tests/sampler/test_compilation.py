@@ -60,7 +60,7 @@ async def test_requests_share_one_compilation_at_once_and_in_turn(regex, compile
     start = threading.Barrier(8)
     with ThreadPoolExecutor(8, initializer=start.wait) as threads:
         grammars = list(threads.map(regex, ["yes|no"] * 200))
-    assert not any(grammar.place.matcher or grammar.copy().place.matcher for grammar in grammars)
+    assert not any(grammar.matcher or grammar.copy().matcher for grammar in grammars)
     assert await say(*zip(grammars, ["yes", "no", "yo"], strict=False)) == ["ok", "ok", "refused"]
     del grammars
     assert await say((regex("yes|no"), "no")) == ["ok"]
@@ -77,31 +77,19 @@ def test_a_refusal_is_not_compiled_again(regex, compiled):
 def test_idle_compilations_are_bounded_and_held_ones_are_still_found(regex, compiled, monkeypatch):
     monkeypatch.setattr(compilation, "_MOST_KEPT", 4)
     held = regex("held")
-    idle = [weakref.ref(regex(str(number)).place.compilation) for number in range(10)]
+    idle = [weakref.ref(regex(str(number)).compilation) for number in range(10)]
     assert [bool(each()) for each in idle] == [False] * 6 + [True] * 4
-    assert regex("held").place.compilation is held.place.compilation
+    assert regex("held").compilation is held.compilation
 
 
 async def test_a_lexer_that_has_grown_for_long_ends_with_its_sequences(regex, compiled):
     mask_thread.time.perf_counter = count().__next__
     grammar = regex("a+")
-    worn = weakref.ref(grammar.place.compilation)
+    worn = weakref.ref(grammar.compilation)
     assert await say((grammar, "aaaa")) == ["ok"]
-    assert regex("a+").place.compilation is not worn()
-    grammar.close()
+    assert regex("a+").compilation is not worn()
+    del grammar
     assert not worn()
-
-
-async def test_closing_during_a_mask_frees_it_afterwards(compiler, regex, monkeypatch):
-    leaver, stayer, fill = regex("a"), regex("b"), mask_thread.fill_next_token_bitmask_par
-    held = weakref.ref(leaver.place.compilation)
-    compiler.close()
-    monkeypatch.setattr(
-        mask_thread, "fill_next_token_bitmask_par", lambda *a: leaver.close() or fill(*a)
-    )
-    assert await say((leaver, "a"), (stayer, "b")) == ["refused", "ok"]
-    assert not held()
-    assert not leaver.error
 
 
 async def test_only_those_who_break_a_shared_lexer_fail(regex, compiled):
@@ -114,6 +102,20 @@ async def test_only_those_who_break_a_shared_lexer_fail(regex, compiled):
     assert outcomes == ["ok", *["lexer error: too many expressions constructed"] * 8, "refused"]
     assert await say((paused, rest), (waiting, HARMLESS)) == ["ok", "ok"]
     assert len(compiled) == 3
+
+
+async def test_a_request_that_breaks_a_lexer_is_not_given_one_for_each_choice(regex, compiled):
+    request = regex(TRAP)
+    culprits = [(request.copy(), f"00000{digit}aaa") for digit in range(10)]
+    *outcomes, bystander = await say(*culprits, (regex(TRAP), HARMLESS))
+    assert (set(outcomes), bystander) == ({"lexer error: too many expressions constructed"}, "ok")
+    assert len(compiled) == 3
+
+
+async def test_masks_that_break_lexers_use_up_a_steps_time(regex, compiled):
+    mask_thread.time.perf_counter = count(step=0.4).__next__
+    outcomes = await say(*((regex(TRAP), f"00000{digit}aaa") for digit in range(10)))
+    assert ["too long to compile" in outcome for outcome in outcomes] == [False] * 3 + [True] * 7
 
 
 async def test_a_token_taken_on_a_broken_lexer_is_not_lost(regex, compiled):

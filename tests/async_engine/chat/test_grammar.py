@@ -50,7 +50,7 @@ def judge(tokenizer_of):
             if choice.sequence.grammar is None:
                 return True
             text = before + (written_calls(family, *reply) if reply else "")
-            matcher = choice.sequence.grammar.copy().place.reach()
+            matcher = choice.sequence.grammar.copy().reach()
             for token_id in [*generated(model.tokenizer, text, spell_tags), EOS]:
                 if not matcher.compute_bitmask()[token_id // 8] >> token_id % 8 & 1:
                     return False
