@@ -61,13 +61,13 @@ class SamplingParams:
     """False makes no text at all, labels included."""
     cache_salt: str | None = None
     """Only requests with the same salt share cached prefixes."""
-    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
-    """Lower goes first, and takes the place of a higher one if there is no other."""
     json_schema: Mapping[str, Any] | None = None
     """This and the next three constrain the output, and at most one may be set."""
     json_object: bool = False
     regex: str | None = None
     choice: Annotated[Sequence[str], Meta(min_length=1)] | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    """Lower goes first, and takes the place of a higher one if there is no other."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -85,6 +85,12 @@ class SamplingParams:
             raise InvalidRequest(
                 f"min_tokens is {self.min_tokens} but max_tokens is {self.max_tokens}", "min_tokens"
             )
+
+    def __setstate__(self, values: list[object]) -> None:
+        """A pickle holds values by position, so new fields go last, and an older one lacks them."""
+        for position, field in enumerate(fields(self)):
+            value = values[position] if position < len(values) else field.default
+            object.__setattr__(self, field.name, value)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -56,6 +56,7 @@ CASES = {
     "no alternatives": replace(GREEDY, logprobs=0),
     "prompt only": replace(SCORED, max_tokens=0),
     "salted": replace(GREEDY, cache_salt="mine"),
+    "urgent": replace(GREEDY, priority=-1),
 }
 
 

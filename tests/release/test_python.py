@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pickle
 import re
 from pkgutil import resolve_name
 
@@ -146,3 +147,14 @@ def test_a_subclass_of_the_engine_may_have_any_metaclass():
         pass
 
     assert Own("folder").model == "folder"
+
+
+def test_params_that_the_release_pickled_are_read_as_they_were():
+    released = (
+        b"ccopy_reg\n_reconstructor\n(cheadrace.sampler.params\nSamplingParams\nc__builtin__\n"
+        b"object\nNtR(lNaNaNaNaNaF0.0\naF0.0\naNaI3\naI1\naI0\naNa(ta(taI00\naNaNaI00\naI00\na"
+        b"I01\naI01\naNaNaI00\naVa+\naNab."
+    )
+    assert pickle.loads(released) == SamplingParams(seed=3, regex="a+")
+    params = SamplingParams(choice=["a"], priority=-1)
+    assert pickle.loads(pickle.dumps(params)) == params
