@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import sys
+from hashlib import sha256
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
@@ -45,12 +46,15 @@ class Admission:
         self._model = model
         self._order = order
         self._params: SamplingParams | None = None
+        self._salt: str | None = None
         self._settings: list[Settings] = []
         self._grammar: Grammar | None = None
 
     def admit(self, prompt: Prompt) -> Admitted:
         model, order = self._model, self._order
-        params = self._params = self._params or _checked_params(model, order.params)
+        if not (params := self._params):
+            params = self._params = _checked_params(model, order.params)
+            self._salt = _shortened(params.cache_salt)
         if chat := as_chat(prompt):
             param = "messages"
             token_ids, reply = _read_chat(model, chat, params)
@@ -74,7 +78,7 @@ class Admission:
                 params.min_tokens,
                 NO_LOGPROBS if params.logprobs is None else params.logprobs,
                 NO_LOGPROBS if scores_prompt is None else scores_prompt,
-                params.cache_salt,
+                self._salt,
                 grammar.copy() if grammar else None,
                 allowance,
                 order.client,
@@ -112,6 +116,11 @@ def _checked_params(model: LoadedModel, params: SamplingParams) -> SamplingParam
     if params.stop and not model.tokenizer:
         raise InvalidRequest("stop strings need a tokenizer, and none is loaded", "stop")
     return params
+
+
+def _shortened(salt: str | None) -> str | None:
+    """Every sequence hashes its salt, which may be megabytes long."""
+    return salt and sha256(ascii(salt).encode()).hexdigest()
 
 
 def _check_embedded(model: LoadedModel, param: str, token_ids: list[int]) -> None:

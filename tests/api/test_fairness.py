@@ -5,12 +5,14 @@ import threading
 import tracemalloc
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from unittest.mock import patch
 
 import aiohttp
 import pytest
 
 from headrace import AsyncEngine, SamplingParams
 from headrace.api import logprobs
+from headrace.cache import hash_chain
 from headrace.chat.tokenizer import Tokenizer
 from headrace.interface import Order
 from headrace.requests.fair_threads import FairThreads
@@ -226,6 +228,14 @@ async def test_a_batch_compiles_its_grammar_once(serve, monkeypatch):
         order = Order(["a", "b"] * 200, SamplingParams(choice=["yes", "no"]))
         async with site.engine._accept(order):
             assert len(compiled) == 1
+
+
+async def test_a_batch_reads_a_long_salt_once(serve):
+    async with serve() as site:
+        with patch.object(hash_chain, "sha256", wraps=hash_chain.sha256) as sha256:
+            order = Order([[5]] * 20, SamplingParams(n=5, cache_salt="x" * 10**5))
+            async with site.engine._accept(order):
+                assert 0 < sum(len(call.args[0]) for call in sha256.call_args_list) < 2 * 10**5
 
 
 @pytest.mark.parametrize(
