@@ -148,6 +148,8 @@ class _Completion:
                     for piece in self._renderer.render(first_index + delta.index, delta):
                         await deliver(piece, stream)
             except Exception as failure:
+                if isinstance(failure, ConnectionError):
+                    failure.__traceback__ = None  # A write that waited holds it, in a cycle.
                 failures.append(failure)
                 tasks.cancel_scope.cancel()
 

@@ -1,6 +1,7 @@
 """The stream of a request that runs on a replica."""
 
 from collections.abc import Callable
+from copy import copy
 
 from headrace.interface import MAX_UNREAD_TOKENS
 from headrace.replicas.messages import Abort, Command, Credit, Leave, Read, Start, StreamDelta
@@ -37,7 +38,7 @@ class RemoteStream(BufferedStream):
         """Raise the replica's refusal, if it refuses."""
         while not self.prompt_token_ids:
             if self._error:
-                raise self._error
+                raise copy(self._error)  # Its traceback would tie the stream's own into a cycle.
             await self._arrived.wait()
 
     def open(self, prompt_token_ids: list[int]) -> None:

@@ -7,14 +7,18 @@ import socket
 import ssl
 import struct
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
 
 import anyio
 import pytest
 
-from headrace import AsyncEngine
+from headrace import AsyncEngine, InvalidRequest
+from headrace.api.completions import text_renderer
+from headrace.replicas.engine import ReplicatedEngine
 from tests.support.fake_device import FAIL, FakeDevice, until_idle
+from tests.support.replicas import Loopback
 from tests.support.server import serving
 from tests.support.tls import Certificate
 
@@ -142,6 +146,27 @@ async def test_a_chat_that_fails_leaves_no_cycle(tiny_llama, monkeypatch):
     FakeDevice({(): (FAIL,) * 100}).install(monkeypatch)
     async with AsyncEngine(tiny_llama) as engine:
         assert not await garbage_of(engine, [(chat(), b"generation_failed")])
+
+
+@pytest.mark.parametrize("resets", [False, True], ids=["closed", "reset"])
+async def test_a_batch_that_is_left_unread_leaves_no_cycle(tiny_llama, monkeypatch, resets):
+    FakeDevice().install(monkeypatch)
+    # Far more than the kernel's buffers hold, so that writes are waiting.
+    monkeypatch.setattr(text_renderer, "_prompt_text", lambda *_: "x" * 2**22)
+    body = {"prompt": [[5]] * 4, "n": 2, "max_tokens": 1, "echo": True, "stream": True}
+    async with AsyncEngine(tiny_llama) as engine:
+        exchanges = [(post(json.dumps(body).encode()), b"data:")]
+        assert not await garbage_of(engine, exchanges, resets)
+
+
+async def test_a_refusal_by_a_replica_leaves_no_cycle(tiny_llama):
+    async with ReplicatedEngine("tiny", [Loopback(tiny_llama)]) as engine:
+
+        async def refused():
+            with suppress(InvalidRequest):
+                await engine.generate([])
+
+        assert not await garbage_after(engine, refused)
 
 
 @pytest.mark.parametrize("resets", [False, True], ids=["closed", "reset"])
