@@ -1,6 +1,7 @@
 """The life of the server process: listen, load, serve, stop."""
 
 import asyncio
+import atexit
 import gc
 import os
 import resource
@@ -94,6 +95,8 @@ async def serve(
             return 1
         # Torch and transformers leave a large heap that every full collection would walk.
         gc.freeze()
+        # Triton would take what is frozen for leaks, and print a report of them into the log.
+        atexit.register(gc.unfreeze)
         # A pause is as long as what has piled up, so young objects are collected often and only
         # once or twice. Connections leave no cycles, so a full collection can be very rare.
         gc.set_threshold(300, 0, 20_000)

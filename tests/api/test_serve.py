@@ -149,6 +149,18 @@ def test_sigterm_closes_the_cluster_even_while_no_replica_runs(tmp_path):
         assert server.process.wait() == 0
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is installed only on Linux")
+def test_a_native_library_finds_no_leaks_to_print_at_the_exit(tmp_path):
+    command = [sys.executable, "-c", "import triton" + IN_AN_OUTAGE]
+    with run_server(tmp_path, tmp_path, "--replicas", "1", command=command) as server:
+        server.wait_ready()
+        server.process.terminate()
+        server.process.wait()
+
+    events = [json.loads(line)["event"] for line in server.log.splitlines()]
+    assert events == ["listening", "ready", "draining", "stopping"]
+
+
 def test_a_busy_port_fails_with_one_line(server):
     port = server.url.rpartition(":")[2]
 
