@@ -56,14 +56,16 @@ async def chat(visitor, stage):  # noqa: F811
 @pytest.fixture
 async def intake(stage):  # noqa: F811
     """While a test holds this lock, the server neither accepts nor refuses a request."""
-    lock, stream = anyio.Lock(), stage.engine.stream
+    lock, accept, held = anyio.Lock(), stage.engine._accept, []
 
     @asynccontextmanager
-    async def stream_when_free(*given, **options):
+    async def accept_when_free(order):
+        held.append(lock.locked())
         async with lock:
             pass
-        async with stream(*given, **options) as opened:
-            yield opened
+        async with accept(order) as accepted:
+            yield accepted
 
-    stage.engine.stream = stream_when_free
-    return lock
+    stage.engine._accept = accept_when_free
+    yield lock
+    assert any(held), "no request waited, so the test showed nothing"
