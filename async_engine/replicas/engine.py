@@ -12,6 +12,7 @@ from typing import Self
 import anyio
 import structlog
 
+from headrace.chat.prompt import Chat, Prompt
 from headrace.chat.tokenizer import Tokenizer
 from headrace.errors import EngineError, LoadError, OverloadedError
 from headrace.interface import Accepted, Engine, Order
@@ -27,6 +28,8 @@ RETRY_SECONDS = 0.5
 OUTAGE_SECONDS = 900.0
 """With no replica for this long, Ray itself is taken to be gone."""
 _CLOSING_SECONDS = 10
+# Characters or ids, of a whole batch. Hashing them holds the loop, and with it every stream.
+_MOST_ROUTED = 2**20
 
 log = structlog.get_logger()
 
@@ -116,7 +119,9 @@ class ReplicatedEngine(Engine):
     async def _accept(self, order: Order) -> AsyncIterator[Accepted]:
         """Each replica takes its part whole, or else that part is spread over the others."""
         salt = order.params.cache_salt
-        unplaced = {at: hashes_of(prompt, salt) for at, prompt in enumerate(order.prompts)}
+        unplaced = {
+            at: hashes_of(prompt, salt) for at, prompt in enumerate(_openings(order.prompts))
+        }
         placed: dict[int, RemoteStream] = {}
         waiting_parts: list[RemoteStream] = []
         full: list[Link] = []
@@ -203,6 +208,13 @@ class ReplicatedEngine(Engine):
         self._lost_stats[number] = summed([emptied(link.stats), *earlier])
         log.error("replica lost", replica=number, sequences=link.load, reason=str(cause))
         link.fail_streams(f"replica {number} stopped while running this request: send it again")
+
+
+def _openings(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+    if len(prompts) == 1:
+        return prompts
+    share = _MOST_ROUTED // len(prompts)
+    return [prompt if isinstance(prompt, Chat) else prompt[:share] for prompt in prompts]
 
 
 def _start(parts: list[RemoteStream]) -> None:

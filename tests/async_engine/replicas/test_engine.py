@@ -112,6 +112,16 @@ async def test_a_batch_is_spread_and_gives_each_prompt_its_own_stream(replicated
         assert made == [(await engine.generate(each, SHORT)).token_ids for each in order.prompts]
 
 
+async def test_a_batch_is_routed_by_a_bounded_part_of_its_prompts(replicated, monkeypatch):
+    routed, hashes_of = [], engine_module.hashes_of
+    monkeypatch.setattr(engine_module, "_MOST_ROUTED", 256)
+    monkeypatch.setattr(engine_module, "hashes_of", lambda *a: routed.extend(a[0]) or hashes_of(*a))
+    order = Order([[3 + n] * 100 for n in range(8)], SHORT)
+    async with replicated() as (engine, _), engine._accept(order) as (streams, _):
+        assert [each.prompt_token_ids for each in streams] == order.prompts
+    assert len(routed) == 256
+
+
 @pytest.mark.parametrize("refusal", [OverloadedError, InvalidRequest])
 async def test_no_replica_starts_a_batch_that_another_refuses(replicated, refusal):
     last = [4] if refusal is OverloadedError else []
