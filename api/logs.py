@@ -47,6 +47,7 @@ def configure_logs(level: str = "info") -> None:
     logger.handlers, logger.propagate = [logging.lastResort], False
     sys.excepthook = lambda _, error, __: log.error("the server crashed", exc_info=error)
     threading.excepthook = _log_thread_crash
+    # Last, as the log above must have the real one.
     if not sys.stderr.isatty():
         sys.stderr = _PrintsAsEntries(io.FileIO(sys.stderr.fileno(), "w", closefd=False))
 
