@@ -46,16 +46,25 @@ _BYTES_OF_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))
 class Locality:
     """Where two readings of a text that agree on a few tokens must agree from there on."""
 
-    heeds_case: bool
-    lacking: bytes
+    pattern: str = ""
+    """What cuts words. Empty for GPT-2's and SentencePiece's rules, which never look far ahead."""
+    composes: bool = False
+    lacking: bytes = b""
     """Bytes without a token. One of them puts the offsets in the rest of its word out."""
 
-    def settles(self, character: str) -> bool:
-        """Whether all words up to it are decided. Some runs are divided by how they end."""
+    def settles(self, before: str, token: str) -> bool:
+        """Whether all words up to this token are decided. Some runs are divided by how they end."""
+        if not token.isspace():
+            return any(map(self._settles_word, token))
+        # The patterns end a word at the last line break in a run of whitespace.
+        run = before[len(before.rstrip()) :] + token
+        return not (self.pattern and ("\n" in run or "\r" in run))
+
+    def _settles_word(self, character: str) -> bool:
         category = unicodedata.category(character)
-        if self.heeds_case and (character == "/" or category in ("Lu", "Lt", "Lm", "Lo")):
+        if _UPPER in self.pattern and (character == "/" or category in ("Lu", "Lt", "Lm", "Lo")):
             return False
-        return category[0] in "LNPS"
+        return category[0] in "LNPS" or not (self.pattern or self.composes)
 
     def spells(self, text: str) -> bool:
         data = text.encode()
@@ -78,10 +87,12 @@ def locality_of(backend: tokenizers.Tokenizer, vocabulary: Iterable[str]) -> Loc
         # Composing makes new bytes, which might be lacking ones.
         is_plain = not normalizers or (normalizers == [{"type": "NFC"}] and not lacking)
         pattern = _word_pattern(splitters)
-        return Locality(_UPPER in pattern, lacking) if is_plain and pattern is not None else None
+        if not is_plain or pattern is None:
+            return None
+        return Locality(pattern, bool(normalizers), lacking)
     if model.byte_fallback and all(map(_only_marks_spaces, normalizers + splitters)):
         lacking = _lacking(model, lambda byte: [f"<0x{byte:02X}>", chr(byte) * (byte < 0x80)])
-        return None if lacking else Locality(False, b"")
+        return None if lacking else Locality()
     return None
 
 

@@ -70,7 +70,7 @@ class Windows:
     def _join(
         self, text: str, pick: Callable[[Stretch], list[T]], locality: Locality
     ) -> list[T] | None:
-        """None if two windows have no place to join, as in a huge run of whitespace."""
+        """None if two windows have no place to join, as in a huge run of blank lines."""
         picked: list[T] = []
         window, first = _Window(self._backend, text, 0), 0
         while window.end < len(text):
@@ -162,7 +162,8 @@ def _seam(
         if (
             token.begins_character
             and (token.begins_word or trusts_offsets)
-            and any(map(locality.settles, text[token.start : token.end]))
+            # A run that began before this window was looked at for the last seam.
+            and locality.settles(text[left.start : token.start], text[token.start : token.end])
             and all(
                 left.token(ours + step) == right.token(theirs + step)
                 for step in range(_AGREEING_TOKENS)

@@ -160,15 +160,37 @@ def test_a_known_tokenizer_never_sees_a_long_text_whole(kind, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("kind", "units"),
+    [
+        ("refact", [" ", "\n", " \n\t", "\x7f", "\u0323"]),
+        ("gemma", [" ", "\n", "\x7f", "\u0323"]),
+        ("lfm2", [" ", "\t"]),
+        ("deepseek-r1-qwen", [" ", "\t"]),
+    ],
+    ids=range(4),
+)
+def test_runs_that_their_far_end_cannot_change_are_not_seen_whole(kind, units, monkeypatch):
+    tokenizer = tokenizer_of(LOCAL[kind]())
+    texts = [f"a{unit * 900}\n!" for unit in units]
+    expected = [tokenizer.encode(text) for text in texts]
+
+    whole = use_small_windows(monkeypatch)
+
+    assert ([tokenizer.encode(text) for text in texts], whole) == (expected, [])
+
+
+@pytest.mark.parametrize(
     ("kind", "merge", "ending"),
     [
         ("llama3", "\n ", "a\n" + " " * 900 + "\n"),
+        ("llama3", "\n ", "!" + "\n" * 900 + " \n"),
         ("llama3", "\n ", " " * 900 + "<L>"),
+        ("gpt-2", "\n ", " " * 900 + "<L>"),
         ("tekken", "中A", " 中" + "A" * 900 + "b"),
         ("tekken", "中A", "a" + "中" * 900 + "Ab"),
         ("tekken", "/!", "!\n" + "/" * 900 + "!"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_run_is_divided_as_its_far_end_decides(kind, merge, ending, monkeypatch):
     """The one merge shows whether its two sides fell into the same word."""
