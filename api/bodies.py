@@ -23,7 +23,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Body(dict[str, Any]):
-    """A request's fields. They count against the budget for as long as anything keeps them."""
+    """A request's fields. They count against the budget until its reply has been sent."""
 
     claim: Claim
 
@@ -35,6 +35,9 @@ async def read_body(request: web.Request, limits: Limits, max_bytes: int | None 
     # A body that cannot fit is refused at once, but a slow one holds only what has arrived.
     claim = Claim(Account(request.app[BODY_BUDGET]), request.content_length or 0)
     claim.resize(0)
+    task = asyncio.current_task()
+    assert task, "aiohttp gives each request a task of its own"
+    task.add_done_callback(lambda _: claim.release())
     with anyio.move_on_after(limits.body_seconds) as deadline:
         data = await _receive(request, max_bytes, claim)
     if deadline.cancelled_caught:
@@ -43,16 +46,7 @@ async def read_body(request: web.Request, limits: Limits, max_bytes: int | None 
     claim.resize(await check_shape(data, limits))
     body = Body(parse_body(data))
     body.claim = claim
-    # A route may keep the fields and drop the body. aiohttp gives each request a task of its own.
-    if task := asyncio.current_task():
-        task.add_done_callback(lambda _: claim)
     return body
-
-
-async def read_message(data: bytes, limits: Limits) -> tuple[Body, int]:
-    """Also the size to claim for it, if it is to be kept."""
-    size = await check_shape(data, limits)
-    return Body(parse_body(data)), size
 
 
 async def _receive(request: web.Request, max_bytes: int, claim: Claim) -> bytes:

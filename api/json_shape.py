@@ -4,6 +4,7 @@ Parsing holds the GIL for a time that follows the number of values and not of by
 takes milliseconds, and 30 MB of empty arrays seconds. This scan can be cut into short turns.
 """
 
+import re
 from array import array
 from itertools import accumulate
 
@@ -20,6 +21,9 @@ _VALUE_BYTES = 48
 """A number, and its places in the lists that it is copied to."""
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_NOT_LATER_BYTES = bytes([*range(0x80), *range(0xC0, 0x100)])
+_NOT_LONGEST_LEADS = bytes(range(0xF0))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
@@ -29,7 +33,7 @@ async def check_shape(data: bytes | bytearray, limits: Limits) -> int:
     Whatever is not JSON is left for the parser to refuse.
     """
     depth = values = in_string = 0
-    is_ascii = True
+    characters, width = len(data), 1
     escape = b""
     for start in range(0, len(data), TURN_BYTES):
         if start:
@@ -37,7 +41,10 @@ async def check_shape(data: bytes | bytearray, limits: Limits) -> int:
         text = escape + data[start : start + TURN_BYTES]
         if b"\\" in text:
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        is_ascii = is_ascii and text.isascii() and b"\\u" not in text
+        if not text.isascii() or b"\\u" in text:
+            characters -= 5 * text.count(b"\\u") + len(text.translate(None, _NOT_LATER_BYTES))
+            is_widest = _SURROGATE.search(text) or text.translate(None, _NOT_LONGEST_LEADS)
+            width = max(width, 4 if is_widest else 2)
         escape = b"\\" if text.endswith(b"\\") else b""
         pieces = text.translate(None, _NOT_STRUCTURE).split(b'"')
         marks = b"".join(pieces[in_string::2])
@@ -56,5 +63,5 @@ async def check_shape(data: bytes | bytearray, limits: Limits) -> int:
             raise ApiError(413, message, code="request_too_large")
         if depth < 0:
             break
-    # One wide character makes Python store a whole string in four bytes for each.
-    return len(data) * (1 if is_ascii else 4) + values * _VALUE_BYTES
+    # Python gives every character of a string the room of its widest one.
+    return max(0, characters) * width + values * _VALUE_BYTES

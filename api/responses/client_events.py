@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Meta
 
 from headrace import InvalidRequest
-from headrace.api.bodies import Body, read_message
 from headrace.api.body_budget import Account, Claim
 from headrace.api.errors import ApiError
+from headrace.api.json_shape import check_shape
 from headrace.api.response_settings import Supersede
 from headrace.api.responses.events import Send, follow
 from headrace.api.responses.lanes import Job, Lane, Lanes
@@ -18,7 +18,7 @@ from headrace.api.responses.request import Count
 from headrace.api.responses.response import Control
 from headrace.api.responses.service import Service
 from headrace.api.responses.store import Scope
-from headrace.api.wire import Json, convert
+from headrace.api.wire import Json, convert, parse_body
 
 _STREAM_ID = re.compile(r"[A-Za-z0-9_.-]{1,256}")
 _KEPT = ("response.create", "response.resume", "response.steer")
@@ -65,32 +65,35 @@ class ClientEvents:
     async def handle(self, data: bytes) -> None:
         lane = None
         try:
-            body, size = await read_message(data, self._service.limits)
+            parsed_bytes = await check_shape(data, self._service.limits)
+            body = parse_body(data)
             lane = _lane_of(body)
-            if body.get("type") in _KEPT:
-                body.claim = Claim(self._account, size)
-            await self._act(lane, body, len(data))
+            claim = Claim(self._account, parsed_bytes if body.get("type") in _KEPT else 0)
+            try:
+                await self._act(lane, body, len(data), claim)
+            finally:
+                claim.release()
         except Exception as refusal:
-            body = Body()  # The client may take long to read this, and nothing is claimed.
+            body = {}  # The client may take long to read this, and nothing is claimed.
             await self._lanes.send_error(lane, refusal)
 
-    async def _act(self, lane: Lane, body: Body, size: int) -> None:
+    async def _act(self, lane: Lane, body: Json, size: int, claim: Claim) -> None:
         match body.get("type"):
             case "response.create":
-                self._create(lane, body, size)
+                self._create(lane, body, size, claim)
             case "response.cancel":
                 self._cancel(lane, _read(body, _Cancel))
             case "response.credit":
                 self._credit(_read(body, _Credit))
             case "response.resume":
-                self._resume(lane, body, size)
+                self._resume(lane, _read(body, _Resume), size, claim)
             case "response.steer":
                 await self._refuse_steering(_read(body, _Steer))
             case _:
                 message = "type must be response.create, .cancel, .credit, .resume or .steer"
                 raise InvalidRequest(message, "type")
 
-    def _create(self, lane: Lane, body: Json, size: int) -> None:
+    def _create(self, lane: Lane, body: Json, size: int, claim: Claim) -> None:
         event = _read(body, _Create)
         match event.supersede or self._service.settings.supersede:
             case "lane":
@@ -101,7 +104,8 @@ class ClientEvents:
             # Not in its turn, which may come only after the very reply that it interrupts.
             self._cancel_if_running(event.previous_response_id)
         run = self._service.new_run(self._scope, body)
-        self._lanes.submit(lane, Job(run.id, partial(self._service.respond, run), run.cancel, size))
+        respond = partial(self._service.respond, run, claim)
+        self._lanes.submit(lane, Job(run.id, respond, run.cancel, size, claim))
 
     def _cancel(self, lane: Lane, event: _Cancel) -> None:
         if event.response_id is None:
@@ -113,15 +117,13 @@ class ClientEvents:
         if control := self._control(event.response_id):
             control.credit(event.tokens)
 
-    def _resume(self, lane: Lane, body: Body, size: int) -> None:
-        event = _read(body, _Resume)
-
+    def _resume(self, lane: Lane, event: _Resume, size: int, claim: Claim) -> None:
         async def resume(send: Send) -> None:
             response = self._store.get(event.response_id, self._scope)
             await follow(response, send, event.starting_after)
 
         cancel = partial(self._cancel_if_running, event.response_id)
-        self._lanes.submit(lane, Job(event.response_id, resume, cancel, size, body.claim))
+        self._lanes.submit(lane, Job(event.response_id, resume, cancel, size, claim))
 
     async def _refuse_steering(self, event: _Steer) -> None:
         error = {

@@ -33,9 +33,9 @@ async def create(service: Service, request: web.Request) -> web.StreamResponse:
     try:
         if is_streamed:
             events = EventStream()
-            await service.respond(run, partial(_send, events, request))
+            await service.respond(run, body.claim, partial(_send, events, request))
             return events
-        response = await service.respond(run, None)
+        response = await service.respond(run, body.claim, None)
     finally:
         service.store.leave(scope)
     if run.failure and not run.is_background:

@@ -9,7 +9,7 @@ from headrace.api.body_budget import Account, BodyBudget, Claim
 from headrace.api.errors import ApiError
 
 _FRAMING_BYTES = 128
-"""At least a frame's header and, under TLS, a record's."""
+"""More than a frame's header, so that the count does not creep up."""
 _SHORT_FRAGMENT = 2**12
 """The framing of much shorter fragments stays counted, which is their sender's loss."""
 
@@ -40,6 +40,11 @@ class Inflow:
         else:
             self._unread += len(data)
             self._protocol.data_received(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._unread = 0
+        self._claim.release()
+        self._protocol.connection_lost(error)
 
     def note_read(self, payload_bytes: int) -> None:
         framing = _FRAMING_BYTES * (1 + payload_bytes // _SHORT_FRAGMENT)

@@ -28,8 +28,7 @@ class Job(NamedTuple):
     run: Callable[[Send], Awaitable[object]]
     cancel: Callable[[], None]
     request_bytes: int
-    claim: Claim | None = None
-    """For a job that does not keep its body."""
+    claim: Claim
 
 
 class Lanes:
@@ -58,6 +57,13 @@ class Lanes:
         self._unfinished.setdefault(job.response_id, []).append(lane)
         self._held_jobs += 1
         self._held_bytes += job.request_bytes
+        job.claim.share()
+
+    def release_unfinished(self) -> None:
+        """For when the socket has closed, and the lanes' tasks have ended."""
+        for queue in self._queues.values():
+            while queue:
+                queue.pop().claim.release()
 
     def cancel_lane(self, lane: Lane) -> None:
         for job in self._uncancelled.pop(lane, ()):
@@ -101,6 +107,7 @@ class Lanes:
     def _retire(self, lane: Lane, job: Job) -> None:
         self._held_jobs -= 1
         self._held_bytes -= job.request_bytes
+        job.claim.release()
         if (uncancelled := self._uncancelled.get(lane)) and uncancelled[0] is job:
             uncancelled.popleft()
         self._unfinished[job.response_id].remove(lane)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import anyio
 
 from headrace.api import limits
+from headrace.api.body_budget import Claim
 from headrace.api.connections import current_connection
 from headrace.api.errors import overloaded
 from headrace.api.responses.events import Send, follow
@@ -43,16 +44,16 @@ class Service:
     def new_run(self, scope: Scope, body: Json) -> ResponseRun:
         return ResponseRun(self._served, self.store, scope, body)
 
-    async def respond(self, run: ResponseRun, send: Send | None) -> Response:
+    async def respond(self, run: ResponseRun, claim: Claim, send: Send | None) -> Response:
         """With nobody to send to, a background response is returned as soon as it is accepted."""
         if not run.is_background:
             return await run.generate(send)
-        response = await self._detach(run)
+        response = await self._detach(run, claim)
         if send:
             await follow(response, send)
         return response
 
-    async def _detach(self, run: ResponseRun) -> Response:
+    async def _detach(self, run: ResponseRun, claim: Claim) -> Response:
         most, runs = self.settings.max_background, self._background.values()
         # A task outlasts its response by a moment, in which the next in its lane may begin.
         if len(runs) >= most and sum(not other.has_ended for other in runs) >= most:
@@ -62,6 +63,8 @@ class Service:
         task = asyncio.create_task(self._run_detached(run, accepted))
         self._background[task] = run
         task.add_done_callback(self._background.pop)
+        claim.share()
+        task.add_done_callback(lambda _: claim.release())
         try:
             return await accepted
         except asyncio.CancelledError:

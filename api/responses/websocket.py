@@ -44,16 +44,17 @@ async def serve_websocket(service: Service, request: web.Request) -> web.WebSock
 async def _converse(
     service: Service, socket: web.WebSocketResponse, inflow: Inflow, account: Account
 ) -> None:
-    scope = Scope()
+    scope, tasks = Scope(), anyio.create_task_group()
+    lanes = Lanes(tasks, partial(_sender, socket), service.limits)
     try:
-        async with anyio.create_task_group() as tasks:
-            lanes = Lanes(tasks, partial(_sender, socket), service.limits)
+        async with tasks:
             start_task(tasks, _close_when_stopping, socket, lanes, service.stopping)
             start_task(tasks, _close_when_refused, socket, lanes, inflow)
             start_task(tasks, _keep_alive, socket, service.settings.ping_seconds)
             await _receive(socket, inflow, ClientEvents(service, scope, lanes, account))
             tasks.cancel_scope.cancel()
     finally:
+        lanes.release_unfinished()
         service.store.leave(scope)
 
 

@@ -1,8 +1,8 @@
 """All requests together take bounded memory, and small ones get in whatever the others hold."""
 
 import asyncio
-import gc
 import json
+import sys
 import tracemalloc
 from contextlib import asynccontextmanager
 
@@ -10,18 +10,19 @@ import aiohttp
 import pytest
 
 from headrace import AsyncEngine
-from headrace.api import app, body_budget
-from headrace.api.body_budget import ALLOWANCE_BYTES, Account, BodyBudget, Claim
-from headrace.api.errors import ApiError
+from headrace.api import app
+from headrace.api.body_budget import ALLOWANCE_BYTES, BodyBudget
 from headrace.api.json_shape import check_shape
 from headrace.api.limits import Limits
 from headrace.api.wire import parse_body
 from tests.support.fake_device import FakeDevice, until
 from tests.support.server import LAST_EVENTS, serving
+from tests.support.tls import Certificate
 
 pytestmark = pytest.mark.anyio
 
 TOTAL = 2**20
+LIMITS = Limits(max_total_body_bytes=TOTAL)
 LARGE = ALLOWANCE_BYTES + TOTAL // 5
 """Four of these fit, and leave no room for a fifth."""
 SHORT = {"prompt": [1], "max_output_tokens": 1, "ignore_eos": True}
@@ -45,11 +46,11 @@ class Scene:
             return reply.status
 
     @asynccontextmanager
-    async def half_sent(self, kind, count, sent=LARGE):
+    async def half_sent(self, kind, count, sent=LARGE, tls=None):
         """Connections that each stop partway through a body or a message."""
-        writers = []
+        writers, address = [], self.url.partition("//")[2].split(":")
         for _ in range(count):
-            reader, writer = await asyncio.open_connection(*self.url[7:].split(":"))
+            reader, writer = await asyncio.open_connection(*address, ssl=tls)
             writers.append(writer)
             if kind == "websocket":
                 writer.write(UPGRADE)
@@ -69,21 +70,21 @@ class Scene:
 
 
 @pytest.fixture
-async def scene(tiny_llama, monkeypatch):
-    """Afterwards all memory must have come back, without the garbage collector's help."""
-    budget, device = BodyBudget(TOTAL), FakeDevice().install(monkeypatch)
+def budget(monkeypatch):
+    budget = BodyBudget(TOTAL)
     monkeypatch.setattr(app, "BodyBudget", {TOTAL: budget}.get)
-    monkeypatch.setattr(gc, "collect", lambda: 0)
+    return budget
+
+
+@pytest.fixture
+async def scene(tiny_llama, budget, monkeypatch):
+    """Afterwards all memory must have come back."""
+    device = FakeDevice().install(monkeypatch)
     monkeypatch.setattr("headrace.api.responses.websocket.FLUSH_SECONDS", 0.05)
-    limits = Limits(max_total_body_bytes=TOTAL)
-    gc.disable()
-    try:
-        async with AsyncEngine(tiny_llama) as engine, serving(engine, limits=limits) as url:
-            async with aiohttp.ClientSession(url) as http:
-                yield Scene(url, http, budget, device)
-            await until(lambda: budget.used_bytes == 0)
-    finally:
-        gc.enable()
+    async with AsyncEngine(tiny_llama) as engine, serving(engine, limits=LIMITS) as url:
+        async with aiohttp.ClientSession(url) as http:
+            yield Scene(url, http, budget, device)
+        await until(lambda: budget.used_bytes == 0)
 
 
 async def last_event(ws):
@@ -186,15 +187,31 @@ async def test_a_request_larger_than_the_whole_budget_gets_in_alone(scene):
         assert (await last_event(ws))["type"] == "response.incomplete"
 
 
-def test_a_claim_in_a_cycle_is_collected_before_any_refusal_but_not_before_each(monkeypatch):
-    budget = BodyBudget(TOTAL)
-    claims = [Claim(Account(budget), LARGE) for _ in range(4)]
-    monkeypatch.setattr(body_budget.gc, "collect", claims.pop)
+async def test_a_closed_socket_gives_back_all_but_its_background_response(scene):
+    scene.device.hold()
+    some = CREATE | {"padding": "x" * ALLOWANCE_BYTES}
+    async with scene.http.ws_connect("/v1/responses") as ws:
+        await ws.send_json(some | PADDING | {"background": True})
+        for lane in "aab":
+            await ws.send_json(some | {"stream_id": lane})
+        await until(lambda: scene.budget.used_bytes > TOTAL // 5 + 3 * ALLOWANCE_BYTES)
 
-    claims.append(Claim(Account(budget), LARGE))
+    await until(lambda: scene.budget.used_bytes == TOTAL // 5)
+    scene.device.release()
 
-    with pytest.raises(ApiError, match="at most 1048576 bytes of requests: retry"):
-        Claim(Account(budget), LARGE)
+
+async def test_half_a_message_under_tls_counts_until_its_sender_is_gone(
+    tiny_llama, tmp_path, budget
+):
+    certificate = Certificate(tmp_path)
+    async with (
+        AsyncEngine(tiny_llama, device="fake") as engine,
+        certificate.serving(engine, LIMITS) as (url, _),
+    ):
+        scene = Scene(url, None, budget, None)
+        async with scene.half_sent("websocket", 4, tls=certificate.client_context):
+            await scene.until_full()
+        await until(lambda: budget.used_bytes == 0)
 
 
 @pytest.mark.parametrize(
@@ -213,3 +230,13 @@ async def test_the_estimate_is_near_what_parsing_takes(value, escaped):
 
     assert body == {"a": value}
     assert 0.8 * taken < estimate < 8 * taken
+
+
+@pytest.mark.parametrize(
+    "text", ["é", "中", "한", "🦦", "—" + "a" * 99, "\\u", "\x01"], ids=range(7)
+)
+@pytest.mark.parametrize("escaped", [False, True])
+async def test_text_in_any_script_counts_for_little_more_than_it_takes(text, escaped):
+    text *= 99999 // len(text)
+    estimate = await check_shape(json.dumps({"a": text}, ensure_ascii=escaped).encode(), Limits())
+    assert 0.99 * sys.getsizeof(text) < estimate < 2.1 * sys.getsizeof(text)

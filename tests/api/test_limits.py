@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from headrace import AsyncEngine, InvalidRequest, SamplingParams
 from headrace.api import json_shape
+from headrace.api.body_budget import Account, BodyBudget, Claim
 from headrace.api.cli import build_parser
 from headrace.api.connections import Connection
 from headrace.api.errors import ApiError
@@ -243,12 +244,12 @@ async def test_a_full_socket_has_room_again_once_a_response_ends(engine, limit):
 
 
 async def test_superseding_cancels_each_job_once():
-    cancelled = []
+    cancelled, claim = [], Claim(Account(BodyBudget(1)))
     async with anyio.create_task_group() as tasks:
         lanes = Lanes(tasks, lambda _: None, Limits())
         for number in range(1000):
             lanes.cancel_all()
-            job = Job(str(number), None, lambda number=number: cancelled.append(number), 1)
+            job = Job(str(number), None, lambda number=number: cancelled.append(number), 1, claim)
             lanes.submit(str(number % 7), job._replace(run=lambda _: anyio.sleep_forever()))
         tasks.cancel_scope.cancel()
     assert cancelled == list(range(999))

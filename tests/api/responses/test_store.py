@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.api.body_budget import Account, BodyBudget, Claim
 from headrace.api.response_settings import ResponseSettings
 from headrace.api.responses.service import Service
 from headrace.api.responses.store import Scope
@@ -31,7 +32,8 @@ def service_of(stage, **settings):
 
 async def add(service, parent_id=None, **fields):
     body = {"input": WORDS} | fields | ({"previous_response_id": parent_id} if parent_id else {})
-    return (await service.respond(service.new_run(Scope(), body), None)).id
+    run, claim = service.new_run(Scope(), body), Claim(Account(BodyBudget(1)))
+    return (await service.respond(run, claim, None)).id
 
 
 async def test_store_false_is_seen_by_its_own_socket_alone(stage, sdk, ws):
