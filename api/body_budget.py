@@ -22,7 +22,8 @@ class Account:
     def add(self, size: int) -> None:
         """It must leave as much free as it draws, so the largest accounts are refused first."""
         budget = self.budget
-        drawn, wanted = (max(0, held - ALLOWANCE_BYTES) for held in (self._size, self._size + size))
+        drawn = max(0, self._size - ALLOWANCE_BYTES)
+        wanted = max(0, self._size + size - ALLOWANCE_BYTES)
         others = budget.used_bytes - drawn
         if wanted > drawn and others + 2 * wanted > budget.total_bytes:
             limit = f"the server holds at most {budget.total_bytes} bytes of requests"
