@@ -194,6 +194,7 @@ class _Running:
         finally:
             self.stopped = True
             self.intake.close()
+            self.pipeline.scheduler.abandon_steps()
             for stream in self.streams:
                 stream.fail(self._stop_error())
             with anyio.CancelScope(shield=True):

@@ -144,6 +144,11 @@ class Scheduler:
         self.changed.send()
         return gains
 
+    def abandon_steps(self) -> None:
+        """Those in flight will never land, and would keep their sequences and grammars alive."""
+        self._uncommitted.clear()
+        self._seating.abandon_steps()
+
     def _reconsider(self, sequence: TokenSequence) -> None:
         if seat := self.running.get(sequence.key):
             self._seating.attend_to(seat)

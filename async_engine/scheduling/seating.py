@@ -106,6 +106,10 @@ class Seating:
             del self.draining[seat]
             self._release(seat)
 
+    def abandon_steps(self) -> None:
+        while self._committed_steps < self.planned_steps:
+            self.note_committed()
+
     def _release(self, seat: Seat) -> None:
         if self._on_release:
             self._on_release(seat)

@@ -14,6 +14,7 @@ from headrace import AsyncEngine, LoadError, SamplingParams, loading
 from headrace.backends import reference
 from headrace.backends.cpu import device as cpu
 from headrace.backends.hf import cpu_runner
+from headrace.sampler import grammar
 from headrace.text.heap import trim_heap
 from tests.support.fake_device import until
 from tests.support.models import random_model, save_model
@@ -80,6 +81,23 @@ async def test_closed_engines_keep_one_tokenizer_and_nothing_else(folder, alive,
         assert engine.context_length
     del engine, engines
     await until(lambda: not alive())
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+async def test_a_closed_engine_keeps_no_grammar(folder, monkeypatch, is_cut_off):
+    """Each refers to llguidance's copy of the tokenizer."""
+    caches, make = weakref.WeakSet(), grammar.CompilationCache
+    monkeypatch.setattr(grammar, "CompilationCache", lambda t: caches.add(c := make(t)) or c)
+    params = SamplingParams(regex="a{99}" if is_cut_off else "a", max_tokens=99)
+    async with AsyncEngine(folder, device="fake:1") as engine:
+        async with engine.stream("hello", params) as stream:
+            await anext(stream)
+            assert len(caches) == 1
+        del stream
+
+    gc.collect()  # anyio leaves the frames of the cancelled stages in a cycle.
+    assert not caches
+    assert engine.stats().steps
 
 
 async def test_another_template_or_vocabulary_is_another_tokenizer(folder):
