@@ -9,7 +9,7 @@ from headrace.api.body_budget import Account, BodyBudget, Claim
 from headrace.api.errors import ApiError
 
 _FRAMING_BYTES = 128
-"""More than a frame's header, so that the count does not creep up."""
+"""At least a frame's header."""
 _SHORT_FRAGMENT = 2**12
 """The framing of much shorter fragments stays counted, which is their sender's loss."""
 
