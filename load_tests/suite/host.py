@@ -9,6 +9,7 @@ from itertools import chain, pairwise
 
 import anyio
 import numpy as np
+import psutil
 
 from headrace.load_tests.exchange import BenchError
 from headrace.load_tests.generator import Run
@@ -54,7 +55,9 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
     bench, repeats = replace(bench, device=f"fake:{STEP_MILLISECONDS}"), range(bench.repeats)
     streams, median = bench.size(STREAMS), statistics.median
     async with bench.new_server(traced=True) as server:
+        psutil.cpu_times_percent()
         steady = [await _steady(bench, server, streams) for _ in repeats]
+        stolen = getattr(psutil.cpu_times_percent(), "steal", 0.0)
         undisturbed_until = time.monotonic()
         async with anyio.create_task_group() as tasks:
             # A full collection is too rare to meet in a run this short.
@@ -75,6 +78,8 @@ async def host(bench: Bench) -> AsyncIterator[TableRow]:
         f"{_idle(server, steady):.1%}",
         f"--no-overlap: {_idle(serial, without):.1%}",
     )
+    # A virtual machine that loses its core for a few steps leaves the device idle, whatever we do.
+    yield TableRow("CPU time that other virtual machines took meanwhile", f"{stolen:.1f}%")
     most = 1e3 * streams / STEP_MILLISECONDS
     rates = [(sample.tokens_per_s, most) for sample in steady]
     yield ratio_row("tokens that reach the clients", "a second", "the device's most", rates)
