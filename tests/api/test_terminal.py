@@ -130,10 +130,8 @@ async def test_turns_chain_and_a_forgotten_parent_is_sent_again(
     first = [{"role": "system", "content": "Be brief."}, user("one")]
     script(first, "First.")
     script([*first, assistant("First."), user("two")], "Second.")
-    prompts, stream = [], engine.stream
-    monkeypatch.setattr(
-        engine, "stream", lambda p, *a, **k: prompts.append(p) or stream(p, *a, **k)
-    )
+    prompts, accept = [], engine._accept
+    monkeypatch.setattr(engine, "_accept", lambda o: prompts.extend(o.prompts) or accept(o))
 
     async with (
         serving(engine, ResponseSettings(store_bytes=store_bytes)) as url,

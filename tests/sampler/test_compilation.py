@@ -13,6 +13,7 @@ from llguidance import LLMatcher
 from headrace import InvalidRequest, SamplingParams
 from headrace.sampler import compilation, mask_thread
 from headrace.sampler.grammar import Constraint, GrammarCompiler, source_of
+from tests.support.fake_device import until
 from tests.support.grammars import COMPILER_ARGUMENTS, TOKENIZER, say
 
 pytestmark = pytest.mark.anyio
@@ -89,7 +90,7 @@ async def test_a_lexer_that_has_grown_for_long_ends_with_its_sequences(regex, co
     assert await say((grammar, "aaaa")) == ["ok"]
     assert regex("a+").compilation is not worn()
     del grammar
-    assert not worn()
+    await until(lambda: not worn())  # The mask thread lets go a moment after it has answered.
 
 
 async def test_only_those_who_break_a_shared_lexer_fail(regex, compiled):

@@ -118,6 +118,8 @@ async def test_an_exception_in_text_work_fails_that_request_alone(tiny_llama, mo
         return token_bytes(self, token_id)
 
     monkeypatch.setattr(Tokenizer, "token_bytes", fail_on_one)
+    # One that an earlier test's engine still holds would know that token's bytes already.
+    monkeypatch.setattr("headrace.chat.tokenizer._in_use", {})
     async with AsyncEngine(tiny_llama) as engine:
         async with (
             engine.stream([6], greedy(200)) as neighbour,
