@@ -87,8 +87,10 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.open.discard(self)
-        self._http.connection_lost(error)
-        # Each of these closes a cycle, which only a full garbage collection would free.
+        # Each of these would close a cycle, which only a full garbage collection frees: an error
+        # that is raised in a waiting writer, a request that was never taken up, and the rest.
+        self._http.connection_lost(None)
+        getattr(self._http, "_messages", []).clear()
         self._http = asyncio.Protocol()
         vars(self.wire).pop("_read_ready_cb", None)
         if error:

@@ -54,6 +54,9 @@ VISITS = {
     "a completion that is left": [(post(b'{"prompt": "hi", "stream": true}'), b"data:")],
     "a whole chat": [(chat(max_tokens=2), b"usage")],
     "a chat that is left at once": [(chat(), b"")],
+    "a request behind one that is left": [
+        (post(b'{"prompt": "hi", "stream": true}') * 2, b"data:")
+    ],
     "half a body": [(post(b'{"prompt"', 100), b"")],
     "a whole response": [(UPGRADE, b"101"), (create(max_output_tokens=2), b"response.incomplete")],
     "a refused response": [(UPGRADE, b"101"), (create(top_p=7), b"top_p")],
@@ -140,6 +143,16 @@ async def test_a_connection_leaves_no_cycle(tiny_llama, monkeypatch, exchanges, 
     FakeDevice(step_seconds=0.001).install(monkeypatch)
     async with AsyncEngine(tiny_llama) as engine:
         assert not await garbage_of(engine, exchanges, resets)
+
+
+async def test_a_reset_under_a_waiting_writer_leaves_no_cycle(tiny_llama, monkeypatch):
+    FakeDevice().install(monkeypatch)
+    # A response's events repeat its metadata, which is more than the socket's buffers hold.
+    event = {"type": "response.create", "input": "hi", "metadata": {"note": "x" * 2**24}}
+    payload = json.dumps(event).encode()
+    frame = b"\x81\xff" + struct.pack(">QI", len(payload), 0) + payload
+    async with AsyncEngine(tiny_llama) as engine:
+        assert not await garbage_of(engine, [(UPGRADE, b"101"), (frame, b"xxx")], resets=True)
 
 
 async def test_a_chat_that_fails_leaves_no_cycle(tiny_llama, monkeypatch):
